@@ -1,0 +1,79 @@
+"""What the planner and the launcher know of the thing that runs kernels: a GPU or the emulator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+COUNTERS = 8192
+"""Length of `Runtime.counters()`."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device, as far as plans depend on it."""
+
+    name: str
+    arch: int  # 90 for sm_90
+    sms: int
+    threads_per_sm: int
+    blocks_per_sm: int
+    registers_per_sm: int
+    shared_per_sm: int  # bytes; the driver takes 1 KB of them for each resident block
+    shared_per_block: int  # bytes, after opting in
+    max_cluster: int  # 1 without clusters
+    l2_bytes: int
+    bandwidth: float  # bytes a second
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """CUDA text with one `extern "C" __global__` function, and how it must be launched."""
+
+    name: str
+    source: str
+    parameters: str  # a `struct` format character for each parameter, among "PiIqQfd"
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    cooperative: bool = False
+
+
+class LoadedKernel(Protocol):
+    @property
+    def registers(self) -> int: ...
+
+    @property
+    def spilled_bytes(self) -> int:
+        """Local memory a thread."""
+
+    @property
+    def resident_blocks(self) -> int:
+        """How many blocks the whole device holds at once; 0 if it cannot run the kernel or cannot tell."""
+
+    def bind(self, blocks: int) -> Callable[..., None]:
+        """A function that launches `blocks` blocks on the current stream, from any thread.
+
+        It takes a tensor or None for each pointer parameter, and a number for each of the others.
+        """
+
+
+class Runtime(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def load(self, kernels: Sequence[Kernel]) -> list[LoadedKernel]:
+        """Compiles those that no cache holds, in parallel."""
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Unwritten memory, aligned to at least 16 bytes."""
+
+    def counters(self) -> torch.Tensor:
+        """int32 words that no concurrent launch shares. They start as zeros, and kernels leave them usable."""
+
+    def index_flag(self) -> torch.Tensor:
+        """One int32 that the host can read without synchronising. Kernels set it on an out-of-range index."""
