@@ -1,0 +1,1 @@
+"""Benchmarks of fusionfe beside eager PyTorch, Inductor and nvFuser. Start with `python -m benchmarks -h`."""
