@@ -24,11 +24,11 @@ template <int EXPONENT, int MANTISSA, u32 LIMIT> DEV u32 narrow_bits(float x) {
 // narrow(lo, hi) gives two elements side by side, rounded as torch rounds them.
 template <class T> struct Format {
   using Wide = T;
-  static constexpr bool NARROW = false;
+  enum { NARROW = false };  // NVRTC would turn a static constexpr member into a global variable.
 };
 struct NarrowFormat {
   using Wide = float;
-  static constexpr bool NARROW = true;
+  enum { NARROW = true };
 };
 template <class T> using Wide = typename Format<T>::Wide;
 
@@ -119,9 +119,7 @@ template <class T> DEV T from_bits(Bits<sizeof(T)> bits) { return bit_cast<T>(bi
 template <> DEV bool from_bits<bool>(u8 bits) { return bits != 0; }
 
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
-  static constexpr int BYTES = N * sizeof(T);
-  static constexpr int WORDS = (BYTES + 3) / 4;
-  static constexpr int PIECE = BYTES < 16 ? BYTES : 16;  // Bytes an access.
+  enum : int { BYTES = N * sizeof(T), WORDS = (BYTES + 3) / 4, PIECE = BYTES < 16 ? BYTES : 16 };  // PIECE: an access
   static_assert((BYTES & (BYTES - 1)) == 0, "a pack's size is a power of two");
 
   Bits<(BYTES < 4 ? BYTES : 4)> w[WORDS];

@@ -73,7 +73,7 @@ class Runtime(Protocol):
         """Unwritten memory, aligned to at least 16 bytes."""
 
     def counters(self) -> torch.Tensor:
-        """int32 words that no concurrent launch shares. They start as zeros, and kernels leave them usable."""
+        """int32 words that no concurrent launch shares. They start as zeros; kernels leave them usable."""
 
     def index_flag(self) -> torch.Tensor:
         """One int32 that the host can read without synchronising. Kernels set it on an out-of-range index."""

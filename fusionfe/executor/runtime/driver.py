@@ -1,0 +1,110 @@
+"""The CUDA driver API: checked calls, and a device's context and description."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from fusionfe.executor.runtime.interface import Kernel, Target
+
+
+@functools.cache
+def api() -> Any:
+    """cuda-bindings' module, whose functions return a status and then their results."""
+    from cuda.bindings import driver
+
+    return driver
+
+
+def check(status: Any, doing: str) -> None:
+    if status:
+        raise RuntimeError(f"CUDA error {status.name} in {doing}")
+
+
+def call(function: str, *arguments: object) -> Any:
+    """Returns the function's one result, if it has one."""
+    status, *results = getattr(api(), function)(*arguments)
+    check(status, function)
+    return results[0] if results else None
+
+
+class Context:
+    """A device's primary context, which is the one that torch uses."""
+
+    def __init__(self, index: int) -> None:
+        call("cuInit", 0)
+        self._device = call("cuDeviceGet", index)
+        self._handle = call("cuDevicePrimaryCtxRetain", self._device)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        call("cuCtxPushCurrent", self._handle)
+        try:
+            yield
+        finally:
+            api().cuCtxPopCurrent()
+
+    def adopt_thread(self) -> None:
+        """Becomes current on a thread that has no context, as the runtime API would have it."""
+        if not int(call("cuCtxGetCurrent")):
+            call("cuCtxSetCurrent", self._handle)
+
+    def allocate_pinned(self, size: int) -> int:
+        """Host memory that kernels reach at the same address. It is never freed."""
+        # An allocation would end a graph capture that is under way, were the thread's mode not relaxed.
+        relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self.entered():
+            mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                flags = api().CU_MEMHOSTALLOC_PORTABLE | api().CU_MEMHOSTALLOC_DEVICEMAP
+                return int(call("cuMemHostAlloc", size, flags))
+            finally:
+                call("cuThreadExchangeStreamCaptureMode", mode)
+
+    def describe(self) -> Target:
+        def attribute(name: str) -> int:
+            which = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return call("cuDeviceGetAttribute", which, self._device)
+
+        major = attribute("COMPUTE_CAPABILITY_MAJOR")
+        # Two transfers a clock, which comes in kHz. A copy reaches about nine tenths of that (H100: 91%).
+        peak = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+        return Target(
+            name=call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode(),
+            arch=10 * major + attribute("COMPUTE_CAPABILITY_MINOR"),
+            sms=attribute("MULTIPROCESSOR_COUNT"),
+            threads_per_sm=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+            blocks_per_sm=attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+            registers_per_sm=attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
+            shared_per_sm=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            shared_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            # Only the data-centre chips go beyond the portable size.
+            max_cluster=1 if major < 9 else 16 if major in (9, 10) else 8,
+            l2_bytes=attribute("L2_CACHE_SIZE"),
+            bandwidth=0.91 * peak or 2e11,  # Some integrated GPUs report no memory clock.
+        )
+
+
+def launch_config(kernel: Kernel, blocks: int, stream: int) -> Any:
+    """A `CUlaunchConfig`, which cluster and cooperative launches need."""
+    ids = api().CUlaunchAttributeID
+    attributes = []
+    if kernel.cluster > 1:
+        cluster = api().CUlaunchAttribute()
+        cluster.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = kernel.cluster, 1, 1
+        attributes.append(cluster)
+    if kernel.cooperative:
+        cooperative = api().CUlaunchAttribute()
+        cooperative.id = ids.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        cooperative.value.cooperative = 1
+        attributes.append(cooperative)
+
+    config = api().CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes = kernel.shared_bytes
+    config.hStream = stream
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config

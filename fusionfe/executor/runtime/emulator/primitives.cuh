@@ -1,0 +1,85 @@
+// The host twin of include/primitives.cuh, which says what each function does, and CUDA's own built-in names.
+#pragma once
+
+#define DEV inline
+#define UNROLL
+#define NO_UNROLL
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define memcpy __builtin_memcpy
+
+#include "host_math.h"
+#include "machine.h"
+#include "types.cuh"
+
+namespace emulator { static Machine* machine; }
+
+#define threadIdx (emulator::machine->thread)
+#define blockIdx (emulator::machine->block)
+#define blockDim (emulator::machine->block_size)
+#define gridDim (emulator::machine->grid_size)
+DEV void __syncthreads() { emulator::machine->sync_block(); }
+
+DEV u64 mul_wide(u32 a, u32 b) { return u64(a) * b; }
+DEV u32 mul_high(u32 a, u32 b) { return u32(mul_wide(a, b) >> 32); }
+DEV u64 mul_high(u64 a, u64 b) { return u64((unsigned __int128)a * b >> 64); }
+DEV u32 funnel_shift_right(u32 lo, u32 hi, u32 bits) { return u32((u64(hi) << 32 | lo) >> bits % 32); }
+
+// The instructions count -0 as less than +0.
+DEV float max_nan(float a, float b) { return a != a || b != b ? NAN_F : a > b || (a == b && signbit(b)) ? a : b; }
+DEV float min_nan(float a, float b) { return -max_nan(-a, -b); }
+
+namespace emulator { DEV float flush(float x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; } }
+DEV float exp2_approx(float x) { return emulator::flush(exp2f(x)); }
+DEV float rcp_approx(float x) { return emulator::flush(1 / emulator::flush(x)); }
+DEV float divide_approx(float a, float b) { return a / b; }
+
+DEV u32 shuffle(u32 value, int lane) { return emulator::machine->shuffle(value, lane & 31); }
+DEV u32 shuffle_xor(u32 value, int mask) { return shuffle(value, threadIdx.x ^ mask); }
+
+DEV char* shared_memory() { return emulator::machine->shared; }
+
+template <int BYTES, Hint = CACHED> DEV Bits<BYTES> load_bits(const void* p) {
+  emulator::machine->check_load(p, BYTES);
+  return *static_cast<const Bits<BYTES>*>(p);
+}
+template <int BYTES, Hint = CACHED> DEV void store_bits(void* p, Bits<BYTES> v) {
+  emulator::machine->check_store(p, BYTES);
+  *static_cast<Bits<BYTES>*>(p) = v;
+}
+
+template <int BYTES> DEV void copy_async(void* shared, const void* global) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "an asynchronous copy moves 4, 8 or 16 bytes");
+  emulator::machine->copy_async(shared, global, BYTES);
+}
+DEV void commit_copies() { emulator::machine->commit_copies(); }
+template <int PENDING> DEV void wait_copies() { emulator::machine->wait_copies(PENDING); }
+DEV void wait_all_copies() { commit_copies(); wait_copies<0>(); }
+
+DEV void cluster_arrive() { emulator::machine->cluster_arrive(); }
+DEV void cluster_wait() { emulator::machine->cluster_wait(); }
+DEV void cluster_sync() { cluster_arrive(); cluster_wait(); }
+DEV void store_to_peer(u32* shared_here, int rank, u32 value) {
+  emulator::machine->store_to_peer(shared_here, rank, value);
+}
+
+DEV u32 atomic_add(u32* p, u32 value) {
+  const u32 old = load_bits<4>(p);
+  store_bits<4>(p, old + value);
+  emulator::machine->after_atomic();
+  return old;
+}
+DEV u32 atomic_wrapping_increment(u32* p, u32 limit) {
+  const u32 old = load_bits<4>(p);
+  return atomic_add(p, old >= limit ? -old : 1);
+}
+DEV u32 load_acquire(const u32* p) {
+  emulator::machine->spin();
+  return load_bits<4>(p);
+}
+DEV void memory_fence() {}
+
+DEV void opaque(u32&) {}

@@ -1,0 +1,82 @@
+"""Loaded modules by source, and the parallel compilation of those that are missing."""
+
+import os
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Generic, TypeVar
+
+from fusionfe.executor.runtime.interface import Kernel
+from fusionfe.executor.runtime.stats import counts
+
+MAX_MODULES = 1024
+PROGRESS_AFTER_SECONDS = 2.0
+
+Binary = TypeVar("Binary")
+Module = TypeVar("Module")
+
+
+class ModuleCache(Generic[Binary, Module]):
+    """Keeps the most recently used modules. An evicted one lives for as long as a launcher holds it."""
+
+    def __init__(self, build: Callable[[Kernel], Binary], load: Callable[[Kernel, Binary], Module]) -> None:
+        self._build = build
+        self._load = load
+        self._modules: OrderedDict[str, Module] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, kernels: Sequence[Kernel]) -> list[Module]:
+        with self._lock:
+            found = {k.source: self._modules[k.source] for k in kernels if k.source in self._modules}
+        counts.memory_cache_hits += sum(k.source in found for k in kernels)
+
+        missing = list({k.source: k for k in kernels if k.source not in found}.values())
+        for kernel, binary in zip(missing, _build_all(self._build, missing)):
+            found[kernel.source] = self._load(kernel, binary)
+
+        with self._lock:
+            for source, module in found.items():
+                self._modules[source] = module
+                self._modules.move_to_end(source)
+            while len(self._modules) > MAX_MODULES:
+                self._modules.popitem(last=False)
+        return [found[k.source] for k in kernels]
+
+
+def _build_all(build: Callable[[Kernel], Binary], kernels: list[Kernel]) -> list[Binary]:
+    if len(kernels) <= 1:
+        return [build(kernel) for kernel in kernels]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    pool = ThreadPoolExecutor(min(cores, len(kernels)), "fusionfe-compile")
+    progress = _Progress(len(kernels))
+    try:
+        futures = [pool.submit(build, kernel) for kernel in kernels]
+        while unfinished := wait(futures, timeout=0.2).not_done:
+            progress.show(len(kernels) - len(unfinished))
+        return [future.result() for future in futures]
+    finally:
+        progress.clear()
+        pool.shutdown(cancel_futures=True)
+
+
+class _Progress:
+    """A bar on stderr, once the wait is long and somebody may be watching."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._began = time.monotonic()
+        self._line = ""
+
+    def show(self, done: int) -> None:
+        watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        if watched and time.monotonic() - self._began >= PROGRESS_AFTER_SECONDS:
+            bar = "#" * (24 * done // self._total)
+            self._line = f"fusionfe: compiling kernels [{bar:24}] {done}/{self._total}"
+            print(f"\r{self._line}", end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._line:
+            print("\r" + " " * len(self._line) + "\r", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,93 @@
+"""CUDA text to a cubin. This needs neither a GPU nor a driver."""
+
+import functools
+import re
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from fusionfe.executor.runtime.disk_cache import cached
+from fusionfe.executor.runtime.sources import CompileError, headers_of, macro_options
+from fusionfe.executor.runtime.stats import counts
+
+_FIGURES = struct.Struct("<II")  # They come before the image in the cache.
+
+
+@dataclass(frozen=True)
+class Cubin:
+    image: bytes
+    registers: int
+    spilled_bytes: int  # local memory a thread: spills, and arrays that could not stay in registers
+
+
+def compile_cubin(source: str, arch: int) -> Cubin:
+    """Compiles for sm_<arch>, unless the disk cache has the result."""
+    headers = headers_of(source)
+    options: tuple[str, ...] = (
+        f"-arch=sm_{arch}",
+        "-std=c++17",
+        "--fmad=true",
+        "--ptxas-options=-v",
+        *macro_options(),
+    )
+    version = _call("nvrtcVersion")
+    if version >= [12, 9]:
+        options += ("--no-cache",)  # Or NVRTC would start the driver, to keep a second copy in its cache.
+
+    def build() -> bytes:
+        if arch not in _call("nvrtcGetSupportedArchs")[0]:
+            raise RuntimeError(
+                f"NVRTC {version[0]}.{version[1]} cannot compile for sm_{arch}. "
+                "Install a build of torch for a CUDA version that supports this GPU."
+            )
+        cubin = _compile(source, headers, options)
+        return _FIGURES.pack(cubin.registers, cubin.spilled_bytes) + cubin.image
+
+    entry = cached(("nvrtc", version, options, headers, source), build)
+    return Cubin(entry[_FIGURES.size :], *_FIGURES.unpack_from(entry))
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # Loads the library.
+    except (ImportError, RuntimeError, OSError) as error:
+        raise RuntimeError(
+            "fusionfe could not load NVRTC. CUDA builds of torch bring it, and `cuda-bindings` must have "
+            'the same major version as their CUDA. With a CPU build, run `pip install "fusionfe[nvrtc]"`.'
+        ) from error
+    return nvrtc
+
+
+def _call(function: str, *arguments: object) -> list[Any]:
+    status, *results = getattr(_nvrtc(), function)(*arguments)
+    if status:
+        raise RuntimeError(f"{function} failed with {status.name}")
+    return results
+
+
+def _fetch(what: str, program: object) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{what}Size", program)[0])
+    _call(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)
+
+
+def _compile(source: str, headers: dict[str, str], options: tuple[str, ...]) -> Cubin:
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    [program] = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", len(headers), texts, names)
+    try:
+        counts.compilations += 1
+        [failed] = _nvrtc().nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = _fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
+        if failed:
+            raise CompileError("NVRTC", source, log)
+        image = _fetch("CUBIN", program)
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+    def largest(pattern: str) -> int:
+        return max(map(int, re.findall(pattern, log)), default=0)
+
+    return Cubin(image, largest(r"Used (\d+) registers"), largest(r"(\d+) bytes stack frame"))

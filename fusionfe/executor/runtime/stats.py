@@ -1,0 +1,23 @@
+"""Counts of the work done by this process."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(slots=True)
+class Stats:
+    compilations: int = 0
+    """Kernels built by NVRTC or by the emulator's compiler."""
+    launches: int = 0
+    library_calls: int = 0
+    memory_cache_hits: int = 0
+    """Kernels asked for again while still loaded."""
+    disk_cache_hits: int = 0
+
+
+counts = Stats()
+"""The live counts. `counts.launches += 1` needs no lock: CPython never switches threads inside it."""
+
+
+def stats() -> Stats:
+    """A snapshot of the counts since the process began."""
+    return replace(counts)

@@ -1,0 +1,109 @@
+// Stands in for libcuda, under the real cuda-bindings. It has two devices, keeps the driver's rules about
+// contexts and opt-ins, and describes each launch instead of running it.
+#include <dlfcn.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <vector>
+
+enum { OK = 0, INVALID_VALUE = 1, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, INVALID_CLUSTER_SIZE = 912 };
+
+struct Function { intptr_t context; int shared_limit = 48 << 10, large_clusters = 0; };
+struct Attribute { int id; alignas(8) unsigned value[16]; };
+struct Config { unsigned grid[3], block[3], shared; void* stream; Attribute* attributes; unsigned count; };
+
+thread_local std::vector<intptr_t> contexts{0};  // A context is its device's index plus one.
+thread_local int capture_mode;
+thread_local char launched[256];
+int modules;
+
+extern "C" {
+
+const char* mock_launched() { return launched; }
+int mock_modules() { return modules; }
+int mock_context() { return contexts.size() == 1 ? contexts.back() : -1; }
+
+int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, void*) {
+  static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = dlsym(self, name);
+  return OK;
+}
+
+int cuInit(unsigned) { return OK; }
+int cuDeviceGet(int* device, int index) { return *device = index, OK; }
+int cuDeviceGetName(char* name, int, int) { return strcpy(name, "h100"), OK; }
+int cuDeviceGetAttribute(int* value, int which, int) {
+  const int h100[][2] = {{16, 132}, {36, 2619000}, {37, 5120}, {38, 50 << 20}, {39, 2048}, {75, 9}, {76, 0},
+                         {81, 228 << 10}, {82, 65536}, {97, 227 << 10}, {106, 32}};
+  for (auto& pair : h100)
+    if (pair[0] == which) return *value = pair[1], OK;
+  return INVALID_VALUE;
+}
+
+int cuDevicePrimaryCtxRetain(intptr_t* context, int device) { return *context = device + 1, OK; }
+int cuCtxGetCurrent(intptr_t* context) { return *context = contexts.back(), OK; }
+int cuCtxSetCurrent(intptr_t context) { return contexts.back() = context, OK; }
+int cuCtxPushCurrent(intptr_t context) { return contexts.push_back(context), OK; }
+int cuCtxPopCurrent(intptr_t* context) { return *context = contexts.back(), contexts.pop_back(), OK; }
+int cuCtxSynchronize() { return contexts.back() ? OK : INVALID_CONTEXT; }
+int cuCtxSynchronize_v2(intptr_t) { return cuCtxSynchronize(); }
+
+int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), OK; }
+int cuMemHostAlloc(void** p, size_t bytes, unsigned) {
+  if (!contexts.back() || capture_mode != 2) return INVALID_CONTEXT;
+  return *p = memset(malloc(bytes), 0xff, bytes), OK;
+}
+
+int cuModuleLoadData(Function** module, const char* image) {
+  if (!contexts.back()) return INVALID_CONTEXT;
+  if (memcmp(image + 1, "ELF", 3)) return INVALID_VALUE;
+  return modules++, *module = new Function{contexts.back()}, OK;
+}
+int cuModuleUnload(Function* module) { return modules--, module->context = -1, OK; }
+int cuModuleGetFunction(Function** f, Function* module, const char* name) {
+  return *f = module, strcmp(name, "example") ? INVALID_VALUE : OK;
+}
+int cuFuncGetAttribute(int* value, int which, Function*) { return *value = which == 4 ? 40 : which == 3 ? 8 : -1, OK; }
+int cuFuncSetAttribute(Function* f, int which, int value) {
+  if (which == 8 && value <= 227 << 10) return f->shared_limit = value, OK;
+  if (which == 14) return f->large_clusters = value, OK;
+  return INVALID_VALUE;
+}
+
+static unsigned setting(const Config* c, int id, unsigned absent) {
+  for (unsigned i = 0; i < c->count; i++)
+    if (c->attributes[i].id == id) return c->attributes[i].value[0];
+  return absent;
+}
+
+static int refusal(const Function* f, const Config* c) {
+  if (f->context != contexts.back()) return contexts.back() ? INVALID_HANDLE : INVALID_CONTEXT;
+  if (int(c->shared) > f->shared_limit) return INVALID_VALUE;
+  if (c->grid[1] * c->grid[2] * c->block[1] * c->block[2] != 1) return INVALID_VALUE;
+  const unsigned cluster = setting(c, 4, 1);
+  return cluster > (f->large_clusters ? 16 : 8) || c->grid[0] % cluster ? INVALID_CLUSTER_SIZE : OK;
+}
+
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* f, int threads, size_t shared) {
+  const Config c = {{1, 1, 1}, {unsigned(threads), 1, 1}, unsigned(shared)};
+  return *blocks = 2048 / threads, refusal(f, &c);
+}
+int cuOccupancyMaxActiveClusters(int* clusters, Function* f, const Config* c) { return *clusters = 7, refusal(f, c); }
+
+// Every kernel's parameters are (int, pointer, float, double).
+int cuLaunchKernelEx(const Config* c, Function* f, void** a, void**) {
+  if (int status = refusal(f, c)) return status;
+  snprintf(launched, sizeof launched, "%ux%u shared %u cluster %u cooperative %u stream %zu: %d %zu %g %g",
+           c->grid[0], c->block[0], c->shared, setting(c, 4, 1), setting(c, 2, 0), size_t(c->stream),
+           *(int*)a[0], *(size_t*)a[1], *(float*)a[2], *(double*)a[3]);
+  return OK;
+}
+int cuLaunchKernel(Function* f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                   unsigned shared, void* stream, void** arguments, void** extra) {
+  const Config c = {{gx, gy, gz}, {bx, by, bz}, shared, stream};
+  return cuLaunchKernelEx(&c, f, arguments, extra);
+}
+}

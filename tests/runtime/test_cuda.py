@@ -1,0 +1,143 @@
+"""The GPU runtime on the real cuda-bindings, over a mock of the driver's library."""
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fusionfe import torch_private
+from fusionfe.executor.runtime import COUNTERS, cuda, module_cache, target_named
+
+# A process loads one driver for good, so the first test runs the others in a process of their own.
+MOCK = os.environ.get("FUSIONFE_TEST_MOCK_DRIVER")
+
+
+if not MOCK:
+
+    @pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
+    def test_on_a_mock_driver(emulator, tmp_path):
+        source, library = Path(__file__).with_name("mock_driver.cpp"), tmp_path / "libcuda.so.1"
+        build = ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library, "-ldl"]
+        subprocess.run(build, check=True)
+        command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestRuntime"]
+        environment = {**os.environ, "FUSIONFE_TEST_MOCK_DRIVER": str(library)}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.fixture
+def mock(monkeypatch, kernel):
+    driver = ctypes.CDLL(MOCK)
+    driver.mock_launched.restype = ctypes.c_char_p
+    driver.cuCtxSetCurrent(ctypes.c_void_p(1))
+    state = SimpleNamespace(driver=driver, stream=0, capturing=False)
+    entry_points = (
+        lambda: max(driver.mock_context() - 1, 0),
+        lambda index: state.stream,
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype).fill_(1),
+    )
+    monkeypatch.setattr(torch_private, "cuda_entry_points", lambda: entry_points)
+    monkeypatch.setattr(torch_private, "is_capturing", lambda: state.capturing)
+    monkeypatch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext())
+    state.runtime = cuda.CudaRuntime(0)
+    state.launched = lambda: driver.mock_launched().decode()
+    state.load = lambda body="", **launch: state.runtime.load(
+        [kernel("int n, float* x, float a, double b", body, **launch)]
+    )[0]
+    return state
+
+
+class TestRuntime:
+    __test__ = bool(MOCK)
+
+    def test_describes_the_device(self, mock):
+        target, h100 = mock.runtime.target, target_named("h100")
+        assert target.bandwidth == pytest.approx(h100.bandwidth, rel=0.01)
+        assert dataclasses.replace(target, bandwidth=h100.bandwidth) == h100
+        assert mock.runtime.index_flag().tolist() == [0]
+
+    @pytest.mark.parametrize(
+        ("launch", "resident", "expected"),
+        [
+            ({}, 32 * 132, "shared 0 cluster 1 cooperative 0"),
+            ({"shared_bytes": 200000}, 32 * 132, "shared 200000 cluster 1 cooperative 0"),
+            ({"cluster": 16, "shared_bytes": 64}, 7 * 16, "shared 64 cluster 16 cooperative 0"),
+            ({"cooperative": True}, 32 * 132, "shared 0 cluster 1 cooperative 1"),
+        ],
+    )
+    def test_launches_on_the_current_stream(self, mock, launch, resident, expected):
+        loaded, x = mock.load(**launch), torch.zeros(1)
+        assert (loaded.registers, loaded.spilled_bytes, loaded.resident_blocks) == (40, 8, resident)
+        function = loaded.bind(48)
+        for mock.stream, tensor, address in [(0, x, x.data_ptr()), (2**46, None, 0)]:
+            function(-5, tensor, 1.5, 0.25)
+            assert mock.launched() == f"48x64 {expected} stream {mock.stream}: -5 {address} 1.5 0.25"
+
+    def test_a_smaller_kernel_of_the_same_source_takes_no_memory_away(self, mock):
+        large, before = mock.load(shared_bytes=200000), mock.driver.mock_modules()
+        mock.load(shared_bytes=100000)
+        assert mock.driver.mock_modules() == before
+        assert large.resident_blocks
+
+    @pytest.mark.parametrize("launch", [{"shared_bytes": 300000}, {"cluster": 32}])
+    def test_what_the_device_cannot_run(self, mock, launch):
+        loaded = mock.load(**launch)
+        assert loaded.resident_blocks == 0
+        with pytest.raises(RuntimeError, match=r"CUDA_ERROR_INVALID_\w+ in a launch of 32 blocks of example"):
+            loaded.bind(32)(0, None, 0, 0)
+        assert mock.driver.mock_context() == 1
+
+    @pytest.mark.parametrize(("before", "after"), [(0, 1), (2, 2)], ids=["no context", "another device"])
+    def test_from_another_thread(self, mock, before, after):
+        def work():
+            mock.driver.cuCtxSetCurrent(ctypes.c_void_p(before))
+            loaded = mock.load()
+            assert loaded.resident_blocks
+            loaded.bind(3)(7, None, 0, 0)
+            return mock.launched()[-7:], mock.driver.mock_context()
+
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(work).result() == ("7 0 0 0", after)
+
+    def test_threads_do_not_share_arguments(self, mock):
+        function = mock.load().bind(1)
+
+        def work(n):
+            function(n, None, 0, 0)
+            return int(mock.launched().split()[-4])
+
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(work, range(3000))) == list(range(3000))
+
+    def test_counters_belong_to_a_stream_or_a_graph(self, mock):
+        seen = []
+        for mock.stream, mock.capturing in [(0, False), (8, False), (8, True), (8, True), (8, False)]:
+            seen.append(mock.runtime.counters())
+            assert seen[-1].tolist() == [0] * COUNTERS
+        assert seen[1] is seen[4]
+        assert len({tensor.data_ptr() for tensor in seen}) == 4
+
+    def test_modules_are_unloaded_unless_held_or_captured(self, mock, monkeypatch):
+        monkeypatch.setattr(module_cache, "MAX_MODULES", 1)
+        monkeypatch.setattr(cuda, "UNLOAD_BATCH", 1)
+        before = mock.driver.mock_modules()
+        held = mock.load("// held").bind(1)
+        mock.stream, mock.capturing = 8, True
+        mock.load("// captured").bind(1)(0, None, 0, 0)
+        mock.capturing = False
+        for n in range(4):
+            mock.load(f"// {n}").bind(1)(0, None, 0, 0)
+            gc.collect()
+        held(0, None, 0, 0)
+        assert (
+            mock.driver.mock_modules() == before + 4
+        )  # With the last two, of which one awaits the next load.
