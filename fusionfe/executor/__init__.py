@@ -1,0 +1,1 @@
+"""How a program runs: segments, plans, generated kernels and the reference evaluator."""

@@ -1,0 +1,113 @@
+"""Checks of the plain Python arguments of DSL calls, and the wording of their errors."""
+
+import functools
+import numbers
+import operator
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from fusionfe.records.dtypes import DataType
+from fusionfe.records.program import SCALAR_TYPES, Const, Origin, describe_origin
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_BOOL, _INT, _DOUBLE, _COMPLEX = (
+    SCALAR_TYPES[member] for member in (DataType.Bool, DataType.Int, DataType.Double, DataType.ComplexDouble)
+)
+
+
+def user_origin() -> Origin:
+    """The innermost call from outside this package."""
+    frame = sys._getframe(3)
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+def dsl_call(method: Method) -> Method:
+    """Makes the errors of a DSL method name the call and the user's line."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except (TypeError, RuntimeError) as error:
+            _name_call(error, method.__name__)
+            raise
+
+    return cast(Method, call)
+
+
+def _name_call(error: Exception, name: str) -> None:
+    reason = str(error)
+    if "\n  in " not in reason:  # Else an op that this one is made of has named itself.
+        prefix = "incompatible function arguments: " if isinstance(error, TypeError) else ""
+        error.args = (f"{prefix}{reason}\n  in {name}() at {describe_origin(user_origin())}",)
+
+
+def integer(value: Any, what: str) -> int:
+    if type(value) is not int:
+        if not isinstance(value, numbers.Integral):
+            raise TypeError(f"{what} must be an integer, got {value!r}")
+        value = operator.index(value)
+    if not -(2**63) <= value < 2**63:
+        raise TypeError(f"{what} must fit in 64 bits, got {value}")
+    return value
+
+
+def flag(value: Any, what: str) -> bool:
+    if value is not True and value is not False and not (isinstance(value, int) and value in (0, 1)):
+        raise TypeError(f"{what} must be a bool, got {value!r}")
+    return bool(value)
+
+
+def sequence(values: Any, what: str) -> Sequence[Any]:
+    if not isinstance(values, (list, tuple, range)):
+        raise TypeError(f"{what} must be a list or a tuple, got {values!r}")
+    return values
+
+
+def integers(values: Any, what: str) -> tuple[int, ...]:
+    return tuple([integer(value, what) for value in sequence(values, what)])
+
+
+def wrap_dim(dim: Any, rank: int, context: str = "") -> int:
+    dim = integer(dim, "a dim")
+    if not -rank <= dim < rank:
+        raise RuntimeError(f"{context}Tried to access out of boundary index {dim} of {rank} dims")
+    return dim + rank if dim < 0 else dim
+
+
+def wrap_dims(dims: Any, rank: int, context: str = "") -> tuple[int, ...]:
+    wrapped = tuple([wrap_dim(dim, rank, context) for dim in sequence(dims, "dims")])
+    if len(set(wrapped)) != len(wrapped):
+        raise RuntimeError(f"dims must be unique, got duplicated entries in {list(dims)}")
+    return wrapped
+
+
+def check_sizes(sizes: Sequence[Any], least: int = -1) -> None:
+    for i, size in enumerate(sizes):
+        if type(size) is int and size < least:
+            symbolic = "symbolic(-1), " if size < -1 else ""
+            raise RuntimeError(
+                f"The value {size} at index {i} was neither {symbolic}zero_element(0), broadcast(1), "
+                "or static(>1)"
+            )
+
+
+def constant(value: Any) -> Const:
+    """A Python number with the dtype that its type implies."""
+    if isinstance(value, float):
+        return Const(float(value), _DOUBLE)
+    if isinstance(value, bool):
+        return Const(value, _BOOL)
+    if isinstance(value, (int, numbers.Integral)):
+        return Const(integer(value, "a constant"), _INT)
+    if isinstance(value, numbers.Real):
+        return Const(float(value), _DOUBLE)
+    if isinstance(value, numbers.Complex):
+        return Const(complex(value), _COMPLEX)
+    raise TypeError(f"expected a value of this definition or a number, got {type(value).__name__}")

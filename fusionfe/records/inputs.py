@@ -1,0 +1,118 @@
+"""Checks the arguments of `execute` against the inputs that a program declares."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusionfe.records.dtypes import Category, category
+from fusionfe.records.layout import memory_order
+from fusionfe.records.program import Program, Record, Ref, Type, refs_in
+
+_CATEGORIES = (bool, numbers.Integral, numbers.Real, numbers.Complex)
+
+
+def check_inputs(program: Program, inputs: Sequence[Any], device: torch.device | None = None) -> torch.device:
+    """Refuses inputs that break their declarations, and returns the device on which the program runs."""
+    if len(inputs) != len(program.inputs):
+        raise RuntimeError(f"Expected {len(program.inputs)} inputs, but got {len(inputs)}")
+    for position, (record, x) in enumerate(zip(program.inputs, inputs)):
+        type = record.types[0]
+        problem = _tensor_problem(record, x) if type.is_tensor else _scalar_problem(type, x)
+        if problem:
+            raise program.error(record, f"Expected input {position} {problem}")
+
+    device = _run_device(inputs, device)
+    on_host = set()
+    for position, (record, x) in enumerate(zip(program.inputs, inputs)):
+        if not isinstance(x, torch.Tensor) or x.device == device:
+            continue
+        if not (x.is_cpu and record.args[3]):
+            hint = "; a 0-d CPU tensor must be declared with is_cpu=True" if x.is_cpu and not x.ndim else ""
+            reason = f"Expected input {position} to be on {device}, but it is on {x.device}{hint}"
+            raise program.error(record, reason)
+        on_host.add(record.results[0])
+    if on_host:
+        _check_host_values(program, on_host, device)
+    return device
+
+
+def _scalar_problem(type: Type, x: Any) -> str | None:
+    found = next((Category(i) for i, kind in enumerate(_CATEGORIES) if isinstance(x, kind)), None)
+    if found is None:
+        return f"to be a scalar but got {_describe(x)}"
+    if found > category(type.dtype):
+        return f"to be a scalar of {type.data_type}: {x!r} is not compatible with the expected data type"
+    least = 0 if type.dtype is torch.uint64 else -(2**63)
+    if found is Category.INTEGER and not least <= x < least + 2**64:
+        return f"to fit in 64 bits, but got {x}"
+    return None
+
+
+def _describe(x: Any) -> str:
+    if isinstance(x, torch.Tensor):
+        return f"a tensor of {x.dtype} and rank {x.ndim}"
+    return f"scalar {x!r}" if isinstance(x, numbers.Number) else f"a {type(x).__name__}"
+
+
+def _tensor_problem(record: Record, x: Any) -> str | None:
+    type = record.types[0]
+    sizes, contiguity, _, is_cpu, stride_order = record.args
+    if not isinstance(x, torch.Tensor):
+        return f"to be an at::Tensor but got {_describe(x)}"
+    if x.is_nested or x.layout is not torch.strided:
+        return f"to be a strided tensor, but got a {'nested' if x.is_nested else x.layout} tensor"
+    if x.dtype is not type.dtype and not (type.is_index and x.dtype is torch.int32):
+        return f"to be bound to a tensor of dtype {type.dtype}, but got a tensor of dtype {x.dtype}"
+    if x.ndim != type.rank:
+        return f"to be bound to a tensor of rank {type.rank}, but got a tensor of rank {x.ndim}"
+    if is_cpu and x.is_cuda:
+        return f"to be a CPU tensor, but it is on {x.device}"
+    for dim, (size, found) in enumerate(zip(sizes, x.shape)):
+        if size not in (-1, found):
+            return (
+                f"to have sizes {list(sizes)}, but got {list(x.shape)}: "
+                f"Tried to bind to a constant value {size} as {found} in dim {dim}"
+            )
+    if not x.numel():
+        return None
+
+    dense: int | None = 1  # The stride that the next contiguous dim must have, if that is known.
+    for dim, is_contiguous in zip(reversed(memory_order(stride_order)), reversed(contiguity)):
+        size, stride = x.shape[dim], x.stride(dim)
+        expected = 0 if is_contiguous is None else dense if is_contiguous else None
+        if size > 1 and expected not in (None, stride):
+            return (
+                f"to have stride {expected} in dim {dim}, but got sizes {list(x.shape)} and strides "
+                f"{list(x.stride())}: stride mismatch with contiguity info {list(contiguity)}"
+            )
+        if is_contiguous is not None and size > 1:
+            dense = stride * size
+        elif is_contiguous is False:
+            dense = None  # The stride of a dim of size 1 means nothing.
+    return None
+
+
+def _run_device(inputs: Sequence[Any], device: torch.device | None) -> torch.device:
+    devices = [x.device for x in inputs if isinstance(x, torch.Tensor)]
+    found = next((d for d in devices if d.type != "cpu"), devices[0] if devices else None)
+    if device is None:
+        device = found or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda" and device.index is None:
+        return found if found and found.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+    if device.type not in ("cuda", "cpu", "meta"):
+        raise RuntimeError(f"Expected the inputs to be CUDA or CPU tensors, but got {device}")
+    return device if device.type == "cuda" else torch.device(device.type)
+
+
+def _check_host_values(program: Program, on_host: set[Ref], device: torch.device) -> None:
+    """Beside tensors on a GPU, 0-d CPU tensors can only be read, like scalars."""
+    for record in program.records:
+        tensors = [ref for ref in refs_in(record.args) if program.type_of(ref).is_tensor]
+        if record.op in ("add_output", "copy_to"):
+            if tensors[0 if record.op == "copy_to" else -1] in on_host:
+                reason = f"a value computed from CPU tensors alone cannot be returned or written on {device}"
+                raise program.error(record, reason)
+        elif tensors and on_host.issuperset(tensors):
+            on_host.update(record.results)

@@ -1,0 +1,33 @@
+"""`fd.ops`: each method checks its arguments, works out the result types and appends a record.
+
+A few ops (`batch_norm`, `rand_like`, an embedding with `max_norm`) record the simpler ops they are made of.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from fusionfe.records.ops.factories import FactoryOps
+from fusionfe.records.ops.indexing import IndexingOps
+from fusionfe.records.ops.library import LibraryOps
+from fusionfe.records.ops.normalization import NormalizationOps
+from fusionfe.records.recorder import Recorder
+
+
+def _unsupported(name: str) -> Callable[..., NoReturn]:
+    def method(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"fusionfe does not support {name}: it has no scaled or fp4 products")
+
+    return method
+
+
+class Operators(NormalizationOps, IndexingOps, FactoryOps, LibraryOps):
+    """The operations of a definition."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    scaled_mm = _unsupported("scaled_mm")
+    cutlass_nvfp4_grouped_mm = _unsupported("cutlass_nvfp4_grouped_mm")
+    nv_block_quantize = _unsupported("nv_block_quantize")
+    nv_grouped_block_quantize = _unsupported("nv_grouped_block_quantize")
+    preprocess_grouped_matmul_input_sf = _unsupported("preprocess_grouped_matmul_input_sf")

@@ -1,0 +1,166 @@
+"""Ops that copy elements to other places: padding, joining, flipping and gathering."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fusionfe.records.arguments import dsl_call, flag, sequence, wrap_dim, wrap_dims
+from fusionfe.records.dtypes import Category, DataType, category, convert_number
+from fusionfe.records.handles import ScalarLike, SizeLike, Tensor
+from fusionfe.records.ops.reductions import ReductionOps
+from fusionfe.records.program import ONE, Const, Dim
+from fusionfe.records.promotion import match_dims
+
+
+def check_index(index: Tensor) -> None:
+    if category(index.type.dtype) is not Category.INTEGER:
+        raise RuntimeError(f"an index must have an integer dtype, got {index.dtype()}")
+
+
+class IndexingOps(ReductionOps):
+    @dsl_call
+    def pad(self, arg: Tensor, pad_widths: Sequence[SizeLike], value: ScalarLike | None = None) -> Tensor:
+        """Pads with `value`, or zero. Widths are (before, after) from the last dim back; negatives crop."""
+        x, widths = self._recorder.tensor(arg), self._recorder.sizes(pad_widths, "pad_widths")
+        if len(widths) % 2 or len(widths) > 2 * arg.ndim:
+            raise RuntimeError(
+                f"Invalid number of padding widths: {len(widths)}. Number of pad widths must be at most "
+                f"twice the input dimension ({arg.ndim}), and even"
+            )
+        if value is None:
+            value = convert_number(0, torch.float64 if arg.type.dtype.is_floating_point else arg.type.dtype)
+        fill = self._recorder.scalar(value, "value")
+        if category(fill.type.dtype) is not category(arg.type.dtype):
+            raise RuntimeError(
+                f"Tensor arg and pad value must have the same dtype, got {arg.dtype()} and {fill.dtype()}"
+            )
+        dims = list(arg.type.dense().dims)
+        for i, (before, after) in enumerate(zip(widths[::2], widths[1::2]), 1):
+            size = dims[-i].size
+            if isinstance(before, int) and isinstance(after, int) and size != -1:
+                if size + before + after < 0:
+                    raise RuntimeError(f"pad widths ({before}, {after}) crop more than the size {size}")
+                dims[-i] = Dim.made(size + before + after)
+            elif (before, after) != (0, 0):
+                dims[-i] = Dim.made(-1)
+        return self._recorder.record("pad", (x, widths, fill.operand), arg.type.with_dims(dims))
+
+    @dsl_call
+    def cat(self, tensors: Sequence[Tensor], dim: int = 0, manual_padding: bool = False) -> Tensor:
+        """Joins tensors of one dtype. With `manual_padding` they are `pad` results of the final size."""
+        operands = tuple(self._recorder.tensor(x, "each entry") for x in sequence(tensors, "tensors"))
+        if not operands:
+            raise RuntimeError("Attempting to concatenate an empty list of tensors")
+        first = tensors[0]
+        dim = wrap_dim(dim, first.ndim, "Invalid dimension to cat. ")
+        for x in tensors:
+            if x.ndim != first.ndim:
+                raise RuntimeError(f"Unexpected number of dimensions: {x.ndim} after {first.ndim}")
+            if x.type.dtype is not first.type.dtype:
+                raise RuntimeError(f"all tensors must have one dtype, got {first.dtype()} and {x.dtype()}")
+        if flag(manual_padding, "manual_padding") and len(tensors) > 1:
+            return self.cat([self._unpadded(x, dim) for x in tensors], dim)
+        dims = []
+        for i, lined_up in enumerate(zip(*(x.type.dims for x in tensors))):
+            sizes = [d.size for d in lined_up]
+            if i == dim:
+                dims.append(Dim.made(-1 if -1 in sizes else sum(sizes)))
+            elif len(set(sizes) - {-1}) > 1:
+                raise RuntimeError(f"sizes must match except in dim {dim}, got {sizes} in dim {i}")
+            else:
+                dims.append(ONE if 1 in sizes else match_dims(lined_up).dense())
+        return self._recorder.record("cat", (operands, dim), first.type.with_dims(dims))
+
+    def _unpadded(self, x: Tensor, dim: int) -> Tensor:
+        record = self._recorder.producer(x)
+        if record.op != "pad" or any(
+            w != 0 for i, w in enumerate(record.args[1]) if x.ndim - 1 - i // 2 != dim
+        ):
+            raise RuntimeError(f"with manual_padding, each tensor must be the result of a pad of dim {dim}")
+        return self._recorder.first_operand(x)
+
+    @dsl_call
+    def flip(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
+        """A copy with `dims` reversed."""
+        x = self._recorder.tensor(arg)
+        flipped = tuple(sorted(wrap_dims(dims, arg.ndim or 1))) if arg.ndim else ()
+        return self._recorder.record("flip", (x, flipped), arg.type.dense())
+
+    @dsl_call
+    def triu(self, arg: Tensor, diagonal: SizeLike = 0) -> Tensor:
+        """Zeroes what lies below `diagonal` in the last two dims."""
+        x = self._recorder.tensor(arg)
+        if arg.ndim < 2:
+            raise RuntimeError(f"input tensor for triu must have 2 or more dims, but got {arg.ndim} dims")
+        diagonal_entry = self._recorder.size_entry(diagonal, "diagonal")
+        return self._recorder.record("triu", (x, diagonal_entry), arg.type.dense())
+
+    @dsl_call
+    def index_select(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
+        """The slices of `dim` at a 1-d or 0-d `index`."""
+        operands = self._recorder.tensor(arg), self._recorder.tensor(index, "index")
+        dim = wrap_dim(dim, arg.ndim)
+        check_index(index)
+        if index.ndim > 1:
+            raise RuntimeError(f"index must have at most one dim, got {index.ndim}")
+        dims = list(arg.type.dims)
+        dims[dim] = index.type.dims[0] if index.ndim else ONE
+        return self._recorder.record("index_select", (*operands, dim), arg.type.with_dims(dims).dense())
+
+    def _gather_index(self, arg: Tensor, index: Tensor) -> Tensor:
+        self._recorder.tensor(arg)
+        self._recorder.tensor(index, "index")
+        if index.ndim != arg.ndim:
+            raise RuntimeError(f"the input and index must have one rank, got {arg.ndim} and {index.ndim}")
+        if index.type.dtype.is_floating_point:  # Thunder's cross-entropy passes such an index.
+            return self.cast(index, DataType.Int)
+        check_index(index)
+        return index
+
+    @dsl_call
+    def gather(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
+        """As `torch.gather`: the result has the shape of `index`."""
+        index, dim = self._gather_index(arg, index), wrap_dim(dim, arg.ndim)
+        type = arg.type.with_dims(index.type.dims).dense()
+        return self._recorder.record("gather", (arg.operand, index.operand, dim), type)
+
+    @dsl_call
+    def take_along_axis(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
+        """As `gather`, but the other dims of `arg` and `index` match or broadcast."""
+        index, dim = self._gather_index(arg, index), wrap_dim(dim, arg.ndim)
+        pairs = enumerate(zip(arg.type.dims, index.type.dims))
+        type = arg.type.with_dims(pair[1] if i == dim else match_dims(pair) for i, pair in pairs).dense()
+        return self._recorder.record("take_along_axis", (arg.operand, index.operand, dim), type)
+
+    @dsl_call
+    def embedding_fwd(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        padding_idx: ScalarLike | None = None,
+        max_norm: ScalarLike | None = None,
+        norm_type: ScalarLike | None = None,
+        scale_grad_by_freq: ScalarLike | None = None,
+        sparse: ScalarLike | None = None,
+    ) -> Tensor:
+        """The rows of `weight` at `input`, scaled down to `max_norm`; `weight` itself is not changed.
+
+        The other options concern only the gradient.
+        """
+        operands = self._recorder.tensor(input, "input"), self._recorder.tensor(weight, "weight")
+        check_index(input)
+        if input.ndim < 1 or weight.ndim != 2:
+            raise RuntimeError(f"input needs 1 or more dims and weight 2, got {input.ndim} and {weight.ndim}")
+        type = weight.type.with_dims(input.type.dims + weight.type.dims[1:]).dense()
+        rows = self._recorder.record("embedding_fwd", operands, type)
+        if max_norm is None:
+            return rows
+        limit = self._recorder.scalar(max_norm, "max_norm")
+        p = self._recorder.scalar(2.0 if norm_type is None else norm_type, "norm_type")
+        if isinstance(p.operand, Const) and p.operand.value == torch.inf:
+            norm = self.max(abs(rows), -1, keepdim=True)
+        else:
+            norm = self.sum(abs(rows) ** p, -1, keepdim=True) ** self.reciprocal(
+                self.cast(p, DataType.Double)
+            )
+        return self.cast(self.where(norm > limit, rows * (limit / (norm + 1e-7)), rows), weight.dtype())

@@ -1,0 +1,180 @@
+"""Reductions. Each record's args start with the tensor and its sorted dims, which are never empty."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusionfe.records.arguments import dsl_call, flag, integer, wrap_dims
+from fusionfe.records.dtypes import (
+    Category,
+    DataType,
+    category,
+    compute_dtype,
+    real_dtype,
+    to_data_type,
+)
+from fusionfe.records.handles import Tensor
+from fusionfe.records.ops.views import ViewOps
+from fusionfe.records.program import ONE, Type
+
+Dims = Sequence[int] | int | None
+
+
+def check_ordered(x: Tensor) -> None:
+    if x.type.dtype.is_complex or x.type.dtype is torch.uint64:
+        raise RuntimeError(f"values of {x.dtype()} cannot be ordered")
+
+
+def _either(dims: Any, dim: int | None) -> Any:
+    if dims is not None and dim is not None:
+        raise TypeError("give either dims or dim")
+    return dim if dims is None else dims
+
+
+def _mean_dtype(x: Tensor) -> torch.dtype:
+    return x.type.dtype if category(x.type.dtype) >= Category.FLOATING else torch.float64
+
+
+def _correction(correction: int) -> int:
+    if integer(correction, "correction") < 0:
+        raise RuntimeError(f"correction must be non-negative, got {correction}")
+    return int(correction)
+
+
+class ReductionOps(ViewOps):
+    def _reduction(self, arg: Tensor, dims: Dims, keepdim: bool) -> tuple[tuple[Any, ...], bool, Type]:
+        """The args that name the operand and its dims, `keepdim`, and the result's type in arg's dtype."""
+        self._recorder.tensor(arg)
+        keepdim = flag(keepdim, "keepdim")
+        if dims is None:
+            dims = range(arg.ndim)
+        elif isinstance(dims, int):
+            dims = (dims,)
+        reduced = tuple(sorted(wrap_dims(dims, arg.ndim or 1)))
+        if not reduced:
+            raise RuntimeError("No reduction axis specified")
+        if not arg.ndim:
+            arg, keepdim = self.broadcast(arg, [True]), False
+        if keepdim:
+            kept = [ONE if i in reduced else dim for i, dim in enumerate(arg.type.dims)]
+        else:
+            kept = [dim for i, dim in enumerate(arg.type.dims) if i not in reduced]
+        return (arg.operand, reduced), keepdim, Type(arg.type.dtype, tuple(kept), True, False, not kept)
+
+    def _accumulate(self, op: str, arg: Tensor, dims: Any, keepdim: bool, dtype: Any) -> Tensor:
+        if isinstance(dims, DataType):
+            dims, dtype = None, dims
+        args, keepdim, type = self._reduction(arg, dims, keepdim)
+        if dtype is not DataType.Null and dtype is not None:
+            dtype = to_data_type(dtype)
+            type = type.with_data_type(dtype)._replace(is_reduced=type.is_reduced)
+        else:
+            dtype = DataType.Null
+            if category(type.dtype) < Category.FLOATING:
+                type = type._replace(dtype=torch.int64)
+        return self._recorder.record(op, (*args, keepdim, dtype), type)
+
+    @dsl_call
+    def sum(
+        self,
+        arg: Tensor,
+        dims: Dims | DataType = None,
+        keepdim: bool = False,
+        dtype: DataType = DataType.Null,
+        *,
+        dim: int | None = None,
+    ) -> Tensor:
+        """The sum over `dims`, or over all. `arg` is first cast to `dtype`; Bool and integers to Int."""
+        return self._accumulate("sum", arg, _either(dims, dim), keepdim, dtype)
+
+    @dsl_call
+    def prod(
+        self,
+        arg: Tensor,
+        dims: Dims | DataType = None,
+        keepdim: bool = False,
+        dtype: DataType = DataType.Null,
+        *,
+        dim: int | None = None,
+    ) -> Tensor:
+        """The product over `dims`, or over all. `arg` is first cast to `dtype`; Bool and integers to Int."""
+        return self._accumulate("prod", arg, _either(dims, dim), keepdim, dtype)
+
+    def _extreme(self, op: str, arg: Tensor, dims: Any, keepdim: bool, dtype: DataType) -> Tensor:
+        if isinstance(dims, DataType):
+            dims, dtype = None, dims
+        if dtype is not DataType.Null:
+            raise RuntimeError(f"a dtype other than DataType.Null is not supported, got {dtype}")
+        args, keepdim, type = self._reduction(arg, dims, keepdim)
+        check_ordered(arg)
+        if op in ("argmax", "argmin"):
+            type = type._replace(dtype=torch.int64)
+        return self._recorder.record(op, (*args, keepdim), type)
+
+    @dsl_call
+    def max(
+        self,
+        arg: Tensor,
+        dims: Dims | DataType = None,
+        keepdim: bool = False,
+        dtype: DataType = DataType.Null,
+        *,
+        dim: int | None = None,
+    ) -> Tensor:
+        """The greatest value over `dims`, or over all. NaN propagates; of no values it is the least one."""
+        return self._extreme("max", arg, _either(dims, dim), keepdim, dtype)
+
+    @dsl_call
+    def min(
+        self,
+        arg: Tensor,
+        dims: Dims | DataType = None,
+        keepdim: bool = False,
+        dtype: DataType = DataType.Null,
+        *,
+        dim: int | None = None,
+    ) -> Tensor:
+        """The least value over `dims`, or over all. NaN propagates; of no values it is the greatest one."""
+        return self._extreme("min", arg, _either(dims, dim), keepdim, dtype)
+
+    @dsl_call
+    def argmax(self, arg: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        """The row-major index within `dims` of the first NaN, or else of the first greatest value."""
+        return self._extreme("argmax", arg, dims, keepdim, DataType.Null)
+
+    @dsl_call
+    def argmin(self, arg: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        """The row-major index within `dims` of the first NaN, or else of the first least value."""
+        return self._extreme("argmin", arg, dims, keepdim, DataType.Null)
+
+    @dsl_call
+    def var(self, arg: Tensor, dims: Dims, correction: int = 1, keepdim: bool = False) -> Tensor:
+        """The sum of squared deviations over max(N - correction, 0). At least Float; Double for integers."""
+        args, keepdim, type = self._reduction(arg, dims, keepdim)
+        type = type._replace(dtype=real_dtype(compute_dtype(_mean_dtype(arg))))
+        return self._recorder.record("var", (*args, _correction(correction), keepdim), type)
+
+    @dsl_call
+    def var_mean(
+        self, arg: Tensor, dims: Dims, correction: int = 1, keepdim: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The variance and the mean, in the dtype of `arg`, or Double for integers."""
+        args, keepdim, type = self._reduction(arg, dims, keepdim)
+        dtype = _mean_dtype(arg)
+        types = Type(real_dtype(dtype), *type[1:]), Type(dtype, *type[1:])
+        var, mean = self._recorder.record_many("var_mean", (*args, _correction(correction), keepdim), types)
+        return var, mean
+
+    @dsl_call
+    def welford(self, arg: Tensor, dims: Dims) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, the sum of squared deviations from it, and the count."""
+        args, _, type = self._reduction(arg, dims, False)
+        dtype = _mean_dtype(arg)
+        types = (
+            type._replace(dtype=dtype),
+            type._replace(dtype=real_dtype(dtype)),
+            type._replace(dtype=torch.int64, is_index=True),
+        )
+        mean, squares, count = self._recorder.record_many("welford", args, types)
+        return mean, squares, count

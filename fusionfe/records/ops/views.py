@@ -1,0 +1,233 @@
+"""Copies, casts, sizes, and the ops that only rearrange a tensor."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusionfe.records.arguments import (
+    check_sizes,
+    dsl_call,
+    flag,
+    integers,
+    sequence,
+    wrap_dim,
+    wrap_dims,
+)
+from fusionfe.records.dtypes import DataType, to_data_type
+from fusionfe.records.elementwise import ElementwiseOps
+from fusionfe.records.handles import Scalar, SizeLike, Tensor, Value
+from fusionfe.records.layout import check_stride_order
+from fusionfe.records.program import ONE, Dim, Size
+from fusionfe.records.promotion import check_fits
+from fusionfe.records.shapes import resolve_reshape, slice_range
+
+
+def made_dim(size: Size) -> Dim:
+    return Dim.made(size if isinstance(size, int) else -1)
+
+
+def _expand(dims: Sequence[Dim], shape: Sequence[Size]) -> list[Dim]:
+    check_sizes(shape)
+    result = []
+    for i, (dim, entry) in enumerate(zip(dims, shape)):
+        size = entry if isinstance(entry, int) else -1
+        if entry == -1 or (size == -1 and dim.size != 1):
+            result.append(dim)
+        elif dim.size in (1, -1, size):
+            result.append(Dim.made(size, dim.repeats))
+        else:
+            raise RuntimeError(f"dim {i} has size {dim.size} and cannot be expanded to {size}")
+    return result
+
+
+class ViewOps(ElementwiseOps):
+    @dsl_call
+    def set(self, arg: Value) -> Any:
+        """The same value: a view of a tensor."""
+        x = self._recorder.value(arg)
+        return self._recorder.record("set", (x.operand,), x.type._replace(is_reduced=False))
+
+    @dsl_call
+    def segment_set(self, arg: Tensor) -> Tensor:
+        """A copy at which one kernel must end and the next begin."""
+        x = self._recorder.tensor(arg)
+        return self._recorder.record("segment_set", (x,), arg.type.with_dims(arg.type.dims))
+
+    @dsl_call
+    def clone(self, arg: Tensor) -> Tensor:
+        """A dense copy with storage of its own."""
+        return self._recorder.record("clone", (self._recorder.tensor(arg),), arg.type.dense())
+
+    @dsl_call
+    def cast(self, arg: Value, dtype: DataType | torch.dtype) -> Any:
+        """A copy converted to `dtype`."""
+        x, dtype = self._recorder.value(arg), to_data_type(dtype)
+        type = x.type.with_data_type(dtype)
+        if x.type.dtype.is_complex and not type.dtype.is_complex and dtype is not DataType.Bool:
+            warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=3)
+        return self._recorder.record("cast", (x.operand, dtype), type)
+
+    @dsl_call
+    def copy_to(self, dest: Tensor, source: Tensor) -> Tensor:
+        """`dest.copy_(source)`, in program order: later reads of that memory see it. Returns `dest`."""
+        args = self._recorder.tensor(dest, "dest"), self._recorder.tensor(source, "source")
+        check_fits(source.type, dest.type)
+        self._recorder.record_many("copy_to", args, ())
+        return dest
+
+    @dsl_call
+    def stride_order(self, arg: Tensor, stride_order: Sequence[int]) -> Tensor:
+        """The same values, dense in memory, where dim i has rank `stride_order[i]` and 0 is innermost."""
+        x = self._recorder.tensor(arg)
+        order = check_stride_order(integers(stride_order, "stride_order"), arg.ndim)
+        return self._recorder.record("stride_order", (x, order), arg.type.dense())
+
+    @dsl_call
+    def shape(self, arg: Tensor) -> list[Scalar]:
+        """The sizes of all dims."""
+        return self._recorder.shape(arg)
+
+    @dsl_call
+    def size(self, arg: Tensor, dim: int) -> Scalar:
+        """The size of one dim."""
+        return self._recorder.size(arg, dim)
+
+    @dsl_call
+    def broadcast(self, arg: Tensor, is_broadcast_dim: Sequence[bool]) -> Tensor:
+        """Inserts a dim of size 1 wherever `is_broadcast_dim` is true."""
+        x = self._recorder.tensor(arg)
+        flags = tuple([flag(f, "is_broadcast_dim") for f in sequence(is_broadcast_dim, "is_broadcast_dim")])
+        if flags.count(False) != arg.ndim:
+            raise RuntimeError(
+                "Invalid broadcast, number of false entries in is_broadcast_dim expected to be "
+                f"{arg.ndim} but received {flags.count(False)}"
+            )
+        old = iter(arg.type.dims)
+        dims = [ONE if is_new else next(old) for is_new in flags]
+        return self._recorder.record("broadcast", (x, flags), arg.type.with_dims(dims))
+
+    @dsl_call
+    def broadcast_in_dim(
+        self, arg: Tensor, shape: Sequence[SizeLike], broadcast_dims: Sequence[int]
+    ) -> Tensor:
+        """Puts the dims of `arg`, in order, at `broadcast_dims` and expands to `shape`; -1 keeps a size."""
+        x, sizes = self._recorder.tensor(arg), self._recorder.sizes(shape, "shape")
+        places = tuple(sorted(wrap_dims(broadcast_dims, len(sizes))))
+        if len(places) != arg.ndim:
+            raise RuntimeError(f"broadcast_dims must place each of {arg.ndim} dims, got {list(places)}")
+        dims = [ONE] * len(sizes)
+        for place, dim in zip(places, arg.type.dims):
+            dims[place] = dim
+        type = arg.type.with_dims(_expand(dims, sizes))
+        return self._recorder.record("broadcast_in_dim", (x, sizes, places), type)
+
+    @dsl_call
+    def expand(self, arg: Tensor, shape: Sequence[SizeLike]) -> Tensor:
+        """Grows broadcast dims to `shape`, which may add leading dims; -1 keeps a size."""
+        x, sizes = self._recorder.tensor(arg), self._recorder.sizes(shape, "shape")
+        if len(sizes) < arg.ndim:
+            raise RuntimeError(f"cannot expand {arg.ndim} dims to {len(sizes)}")
+        dims = (ONE,) * (len(sizes) - arg.ndim) + arg.type.dims
+        return self._recorder.record("expand", (x, sizes), arg.type.with_dims(_expand(dims, sizes)))
+
+    @dsl_call
+    def reshape(self, arg: Tensor, new_shape: Sequence[SizeLike]) -> Tensor:
+        """The same elements in row-major order, as a view if the strides allow. One size may be -1."""
+        x, sizes = self._recorder.tensor(arg), self._recorder.sizes(new_shape, "new_shape")
+        check_sizes(sizes)
+        if sizes.count(-1) > 1:
+            raise RuntimeError("A maximum of one value of -1 can be given in a new shape")
+        known = sizes
+        if -1 not in arg.type.sizes and all(isinstance(size, int) for size in sizes):
+            known = resolve_reshape(math.prod(arg.type.sizes), sizes)
+        return self._recorder.record("reshape", (x, sizes), arg.type.with_dims(map(made_dim, known)))
+
+    @dsl_call
+    def permute(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
+        """Dim i of the result is dim `dims[i]` of `arg`."""
+        x, order = self._recorder.tensor(arg), wrap_dims(dims, arg.ndim)
+        if len(order) != arg.ndim:
+            raise RuntimeError(f"a permutation of {arg.ndim} dims must list them all, got {list(dims)}")
+        type = arg.type.with_dims([arg.type.dims[i] for i in order])
+        return self._recorder.record("permute", (x, order), type)
+
+    @dsl_call
+    def squeeze(self, arg: Tensor, dims: Sequence[int], squeeze_expanded: bool = False) -> Tensor:
+        """Removes broadcast dims. Expanded ones, whatever their size, need `squeeze_expanded`."""
+        x = self._recorder.tensor(arg)
+        removed = tuple(sorted(wrap_dims(dims, arg.ndim, "Squeeze dim is outside of Tensor size. ")))
+        squeeze_expanded = flag(squeeze_expanded, "squeeze_expanded")
+        for i in removed:
+            dim = arg.type.dims[i]
+            if not dim.broadcast:
+                raise RuntimeError(f"cannot squeeze dim {i}, which is not a broadcast dim")
+            if dim.size not in (1, -1) and not squeeze_expanded:
+                raise RuntimeError(f"cannot squeeze the expanded dim {i} without squeeze_expanded=True")
+        type = arg.type.with_dims(dim for i, dim in enumerate(arg.type.dims) if i not in removed)
+        return self._recorder.record("squeeze", (x, removed, squeeze_expanded), type)
+
+    @dsl_call
+    def slice(
+        self,
+        arg: Tensor,
+        start_indices: Sequence[SizeLike],
+        end_indices: Sequence[SizeLike],
+        strides: Sequence[SizeLike] | None = None,
+        manual_normalization: bool = False,
+    ) -> Tensor:
+        """A range of each dim. Ends are clipped, and run-time bounds below 0 count from the end.
+
+        `manual_normalization` promises bounds that need neither, so it changes nothing.
+        """
+        self._recorder.tensor(arg)
+        starts = self._recorder.sizes(start_indices, "start_indices")
+        ends = self._recorder.sizes(end_indices, "end_indices")
+        steps = (1,) * arg.ndim if strides is None else self._recorder.sizes(strides, "strides")
+        for start, end, step in zip(starts, ends, steps):
+            if isinstance(start, int) and start < 0:
+                raise RuntimeError(
+                    f"Slice operation start_indices must be greater than or equal to 0: {start}"
+                )
+            if isinstance(start, int) and isinstance(end, int) and end < start:
+                raise RuntimeError(
+                    "Slice operation end_indices must be greater than or equal to start_indices: "
+                    f"{end} < {start}"
+                )
+            if step != 1:
+                raise RuntimeError("Slice operation strides must be of const size 1; strided_slice has steps")
+        return self._slice("slice", arg, starts, ends, steps)
+
+    @dsl_call
+    def strided_slice(
+        self, arg: Tensor, starts: Sequence[SizeLike], ends: Sequence[SizeLike], steps: Sequence[SizeLike]
+    ) -> Tensor:
+        """Python's `[start:end:step]` on each dim, with positive steps. A view."""
+        sizes = self._recorder.sizes
+        return self._slice(
+            "strided_slice", arg, sizes(starts, "starts"), sizes(ends, "ends"), sizes(steps, "steps")
+        )
+
+    def _slice(
+        self, op: str, arg: Tensor, starts: tuple[Size, ...], ends: tuple[Size, ...], steps: tuple[Size, ...]
+    ) -> Tensor:
+        x = self._recorder.tensor(arg)
+        if not len(starts) == len(ends) == len(steps) == arg.ndim:
+            raise RuntimeError(
+                f"Number of tensor dimensions does not match slice dimensions: {arg.ndim} dims, "
+                f"{len(starts)} starts, {len(ends)} ends and {len(steps)} strides"
+            )
+        dims = []
+        for dim, *bounds in zip(arg.type.dims, starts, ends, steps):
+            is_known = dim.size != -1 and all(isinstance(bound, int) for bound in bounds)
+            dims.append(Dim.made(slice_range(dim.size, *bounds)[1] if is_known else -1, dim.expanded))
+        return self._recorder.record(op, (x, starts, ends, steps), arg.type.with_dims(dims))
+
+    @dsl_call
+    def select(self, arg: Tensor, index: SizeLike, dim: int) -> Tensor:
+        """The view at `index` of `dim`, without that dim."""
+        x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim)
+        type = arg.type.with_dims(arg.type.dims[:dim] + arg.type.dims[dim + 1 :])
+        return self._recorder.record("select", (x, self._recorder.size_entry(index, "index"), dim), type)

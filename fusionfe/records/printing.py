@@ -1,0 +1,90 @@
+"""Prints a program as the Python function that records it again."""
+
+import functools
+import inspect
+import math
+from typing import Any
+
+import torch
+
+from fusionfe.records.arguments import constant
+from fusionfe.records.dtypes import DataType
+from fusionfe.records.ops import Operators
+from fusionfe.records.program import Const, Program, Record, Ref
+from fusionfe.torch_private import is_op_overload
+
+
+def format_program(program: Program, name: str = "nvfuser_fusion") -> str:
+    """The text needs only `FusionDefinition` and `DataType` in scope."""
+    printer = _Printer()
+    lines = [printer.statement(record) for record in program.records] or ["pass"]
+    if any(record.op == "aten" for record in program.records):
+        lines.insert(0, "import torch")
+    return f"def {name}(fd : FusionDefinition) -> None :\n" + "".join(f"    {line}\n" for line in lines)
+
+
+@functools.cache
+def _parameters(op: str) -> list[inspect.Parameter]:
+    return list(inspect.signature(getattr(Operators, op)).parameters.values())[1:]
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._names: dict[Ref, str] = {}
+        self._counts = {"tv": 0, "s": 0}
+
+    def statement(self, record: Record) -> str:
+        call = self._call(record)
+        for result, type in zip(record.results, record.types):
+            prefix = "tv" if type.is_tensor else "s"
+            self._names[result] = f"{prefix}{self._counts[prefix]}"
+            self._counts[prefix] += 1
+        names = [self._names[result] for result in record.results]
+        if not names:
+            return call
+        if record.op == "aten":
+            kept = iter(names)
+            names = [next(kept) if entry else "_" for entry in record.args[3]]
+        is_list = record.op in ("aten", "shape")
+        return f"{', '.join(names)}{',' if is_list and len(names) == 1 else ''} = {call}"
+
+    def _call(self, record: Record) -> str:
+        op, args = record.op, record.args
+        if op == "define_tensor":
+            options = dict(zip(("shape", "contiguity", "dtype", "is_cpu", "stride_order"), args))
+            if args[4] == tuple(reversed(range(len(args[0])))):
+                del options["stride_order"]
+            return f"fd.define_tensor({', '.join(f'{key}={self._text(x)}' for key, x in options.items())})"
+        if op == "define_scalar":
+            return f"fd.define_scalar(None, dtype={args[0]})"
+        if op == "add_output":
+            alias = "" if args[1] is None else f", alias_input={self._text(args[1])}"
+            return f"fd.add_output({self._text(args[0])}{alias})"
+        if op == "aten":
+            kwargs = ", ".join(f"{key!r}: {self._text(x)}" for key, x in args[2])
+            overload, positional, results = (self._text(args[i]) for i in (0, 1, 3))
+            return f"fd.ops.aten({overload}, {positional}, {{{kwargs}}}, {results})"
+        texts = []
+        for parameter, arg in zip(_parameters(op), args):
+            if parameter.default is parameter.empty:
+                texts.append(self._text(arg))
+            elif arg is not parameter.default:
+                texts.append(f"{parameter.name}={self._text(arg)}")
+        return f"fd.ops.{op}({', '.join(texts)})"
+
+    def _text(self, arg: Any) -> str:
+        if isinstance(arg, Ref):
+            return self._names[arg]
+        if isinstance(arg, Const):
+            if arg.type.data_type is not DataType.UInt64 and constant(arg.value) == arg:
+                return self._text(arg.value)
+            return f"fd.define_scalar({self._text(arg.value)}, dtype={arg.type.data_type})"
+        if isinstance(arg, tuple):
+            return f"[{', '.join(map(self._text, arg))}]"
+        if isinstance(arg, complex):
+            return f"complex({self._text(arg.real)}, {self._text(arg.imag)})"
+        if isinstance(arg, float) and not math.isfinite(arg):
+            return f'float("{arg}")'
+        if isinstance(arg, torch.device):
+            return f"torch.device({str(arg)!r})"
+        return f"torch.ops.{arg}" if is_op_overload(arg) else repr(arg)

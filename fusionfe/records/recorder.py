@@ -1,0 +1,132 @@
+"""Collects the records of one definition, and turns handles into operands and back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusionfe.records.arguments import constant, integer, sequence, user_origin, wrap_dim
+from fusionfe.records.dtypes import Category, DataType, category, extremes
+from fusionfe.records.elementwise import result_type
+from fusionfe.records.handles import Scalar, Tensor, Val
+from fusionfe.records.program import SCALAR_TYPES, Const, Operand, Record, Ref, Size, Type, ref
+from fusionfe.records.promotion import check_fits
+
+_INDEX = SCALAR_TYPES[DataType.Index]
+
+
+class Recorder:
+    __slots__ = ("_producers", "_updated", "finished", "records")
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.finished = False
+        self._updated: set[Ref] = set()
+        self._producers: list[Record] = []
+
+    def record(self, op: str, args: tuple[Any, ...], type: Type) -> Any:
+        """Appends a call that has one result, and returns its handle."""
+        result = ref(len(self._producers))
+        self._producers.append(self._append(Record(op, args, (result,), (type,), user_origin())))
+        return (Tensor if type.is_tensor else Scalar)(self, result, type)
+
+    def record_many(self, op: str, args: tuple[Any, ...], types: Sequence[Type]) -> list[Any]:
+        first = len(self._producers)
+        results = tuple(map(ref, range(first, first + len(types))))
+        record = self._append(Record(op, args, results, tuple(types), user_origin()))
+        self._producers += [record] * len(types)
+        return [(Tensor if type.is_tensor else Scalar)(self, r, type) for r, type in zip(results, types)]
+
+    def _append(self, record: Record) -> Record:
+        if self.finished:
+            raise RuntimeError("Attempting to add to a completed definition!")
+        self.records.append(record)
+        return record
+
+    def update(self, dest: Tensor, value: Tensor) -> None:
+        """Records an alias output: `value` is written into the input `dest` after all else is read."""
+        args = self.tensor(value, "output"), self.tensor(dest, "alias_input")
+        if self.producer(dest).op != "define_tensor":
+            raise RuntimeError("only an input of the definition can be updated by an output; see copy_to")
+        if dest.operand in self._updated:
+            raise RuntimeError("this input is already updated by another output; see copy_to")
+        check_fits(value.type, dest.type)
+        self.record_many("add_output", args, ())
+        self._updated.add(dest.operand)
+
+    def producer(self, x: Tensor) -> Record:
+        return self._producers[x.operand.index]
+
+    def first_operand(self, x: Tensor) -> Tensor:
+        """The tensor that the producer of `x` took first."""
+        source = self.producer(x).args[0]
+        record = self._producers[source.index]
+        return Tensor(self, source, record.types[record.results.index(source)])
+
+    # Arguments
+
+    def value(self, x: Any) -> Val:
+        """A handle of this definition, given one or a number."""
+        if not isinstance(x, Val):
+            number = constant(x)
+            return Scalar(self, number, number.type)
+        if x.recorder is not self:
+            raise RuntimeError(f"{x!r} belongs to another definition")
+        return x
+
+    def tensor(self, x: Any, what: str = "the operand") -> Ref:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{what} must be a tensor of this definition, got {type(x).__name__}")
+        if x.recorder is not self:
+            raise RuntimeError(f"{x!r} belongs to another definition")
+        return x.operand
+
+    def optional_tensor(self, x: Any, what: str) -> Ref | None:
+        return None if x is None else self.tensor(x, what)
+
+    def scalar(self, x: Any, what: str) -> Val:
+        if isinstance(x, Tensor):
+            raise TypeError(f"{what} must be a scalar, got a tensor")
+        return self.value(x)
+
+    def optional_scalar(self, x: Any, what: str) -> Operand | None:
+        return None if x is None else self.scalar(x, what).operand
+
+    def size_entry(self, x: Any, what: str) -> Size:
+        if not isinstance(x, Scalar):
+            return integer(x, what)
+        if category(x.type.dtype) is not Category.INTEGER:
+            raise RuntimeError(f"{what} must be integer, got a scalar of {x.dtype()}")
+        operand = self.value(x).operand
+        return operand if isinstance(operand, Ref) else int(operand.value.real)
+
+    def sizes(self, values: Any, what: str) -> tuple[Size, ...]:
+        return tuple([self.size_entry(x, what) for x in sequence(values, what)])
+
+    def bounds(self, x: Any, low: Any, high: Any) -> list[Val]:
+        """Bounds for values of x's dtype. Missing ones, and constants beyond it, become its extremes."""
+        least, greatest = extremes(self.value(x).type.dtype.to_real())
+        bounds = []
+        for bound, default in ((low, least), (high, greatest)):
+            bound = self.scalar(default if bound is None else bound, "a bound")
+            if isinstance(bound.operand, Const) and bound.operand.value.real < least.real:
+                bound = self.value(least)
+            elif isinstance(bound.operand, Const) and bound.operand.value.real > greatest.real:
+                bound = self.value(greatest)
+            bounds.append(bound)
+        return bounds
+
+    # The ops that handles offer too
+
+    def elementwise(self, op: str, args: tuple[Any, ...]) -> Any:
+        operands, types = [], []
+        for arg in args:
+            if not isinstance(arg, Val) or arg.recorder is not self:
+                arg = self.value(arg)
+            operands.append(arg.operand)
+            types.append(arg.type)
+        return self.record(op, tuple(operands), result_type(op, tuple(types)))
+
+    def shape(self, x: Tensor) -> list[Scalar]:
+        return self.record_many("shape", (self.tensor(x),), (_INDEX,) * x.ndim)
+
+    def size(self, x: Tensor, dim: int) -> Scalar:
+        return self.record("size", (self.tensor(x), wrap_dim(dim, x.ndim)), _INDEX)
