@@ -50,9 +50,8 @@ def prefill(plan: Mapping[Workload, Sequence[str]], folder: Path, jobs: int, dev
         futures = [pool.submit(_compile, name, workload, folder, device) for name, workload in tasks]
     # A failure costs only time: the timing process compiles that case itself, and reports what goes wrong.
     failures = [error for future in futures if (error := future.exception())]
-    print(f"compiled {len(tasks) - len(failures)} of {len(tasks)} in {time.perf_counter() - began:.0f} s")
-    if failures:
-        print(f"first failure: {failures[0]!r:.300}")
+    summary = f"compiled {len(tasks) - len(failures)} of {len(tasks)} in {time.perf_counter() - began:.0f} s"
+    print(summary + (f"; first failure: {failures[0]!r:.300}" if failures else ""), flush=True)
 
 
 def _start_worker(folder: Path) -> None:
@@ -67,6 +66,10 @@ def _start_worker(folder: Path) -> None:
 
 
 def _compile(name: str, workload: Workload, folder: Path, device: str) -> None:
+    from torch._inductor.utils import clear_caches
+
+    # A kernel that an earlier case left in memory is tuned already, and must not be saved with this graph.
+    clear_caches()
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / ("discarded" if name == "tuned" else "inductor"))
     faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -46,7 +47,7 @@ def _figure(cases: Sequence[Json], subtitle: str) -> Figure:
         shares[name] = [(row, v) for row, v in zip(rows, [geometric_mean(values), *values]) if v]
     right = max([1.0, *(value for points in shares.values() for _, value in points)]) + 0.09
 
-    legend = []
+    legend: list[Any] = []
     for name, points in shares.items():
         ys, xs = [row for row, _ in points], [value for _, value in points]
         if name == OURS:
@@ -70,7 +71,7 @@ def _figure(cases: Sequence[Json], subtitle: str) -> Figure:
     axes.tick_params(length=0, pad=6)
     axes.spines[:].set_visible(False)
     axes.legend(handles=legend, loc="lower left", bbox_to_anchor=(-0.01, 1), ncols=len(legend), frameon=False)
-    above = {"xy": (0, 1), "xycoords": "axes fraction", "textcoords": "offset points"}
+    above: dict[str, Any] = {"xy": (0, 1), "xycoords": "axes fraction", "textcoords": "offset points"}
     axes.annotate("Speed as a share of the memory floor", xytext=(0, 46), size=13, weight="bold", **above)
     axes.annotate(subtitle, xytext=(0, 30), **above)
     return figure

@@ -30,9 +30,10 @@ def is_installed(name: str) -> bool:
 
 def load(name: str) -> None:
     """Imports what an implementation needs, which is no part of a first call's time."""
-    if name != "eager":
-        modules = {OURS: "fusionfe", "nvfuser": "nvfuser_direct"}
-        importlib.import_module(modules.get(name, "torch._inductor.compile_fx"))
+    if name == "nvfuser":
+        importlib.import_module("nvfuser_direct")
+    elif name in INDUCTOR_OPTIONS:
+        importlib.import_module("torch._inductor.compile_fx")
 
 
 def prepare(name: str, workload: Workload, inputs: Sequence[Tensor]) -> Call:

@@ -46,7 +46,7 @@ MAIN: list[Workload] = [
     channel_norms.GroupNormSilu((32, 512, 64, 64), channels_last=True, target=0.80),
 ]
 
-_ROW_FAMILIES = [
+_ROW_FAMILIES: list[type[Workload]] = [
     softmax.Softmax,
     softmax.SoftmaxBackward,
     row_norms.LayerNorm,

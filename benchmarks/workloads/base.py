@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+import fusionfe
+
 # A tensor or scalar handle, of fusionfe or of nvFuser.
 Handle = Any
 
@@ -63,10 +65,8 @@ class Workload(ABC):
     def inputs(self, device: torch.device | str = "cuda", seed: int = 0) -> list[Tensor]:
         return self.draw(Draw(self, torch.device(device), seed))
 
-    def record(self, inputs: Sequence[Tensor], dsl: ModuleType | None = None, channel_axis: int = 1) -> Any:
+    def record(self, inputs: Sequence[Tensor], dsl: ModuleType = fusionfe, channel_axis: int = 1) -> Any:
         """A `FusionDefinition` for these inputs, of fusionfe unless `dsl` is nvFuser's module."""
-        if dsl is None:
-            import fusionfe as dsl
         with dsl.FusionDefinition() as fd:
             handles = [fd.from_pytorch(t) for t in inputs]
             results = self.define(Script(fd, dsl.DataType, self.dtype, channel_axis), *handles)

@@ -40,10 +40,9 @@ def _batch_norm(script: Script, x: Handle, *parameters: Handle) -> list[Handle]:
     return [_affine(script, normed, weight, bias, channel), *running]
 
 
-def _norm_backward(
-    script: Script, grad: Handle, x: Handle, weight: Handle, mean: Handle, rstd: Handle, kept: Sequence[int]
-) -> list[Handle]:
+def _norm_backward(script: Script, inputs: Sequence[Handle], kept: Sequence[int]) -> list[Handle]:
     """Gradients of x, weight and bias, for statistics over all but the `kept` axes. The channel is kept."""
+    grad, x, weight, mean, rstd = map(script.widen, inputs)
     ops, axes = script.ops, _other_axes(x, kept)
     normed = ops.mul(ops.sub(x, script.along(mean, kept, x.ndim)), script.along(rstd, kept, x.ndim))
     sums = [ops.sum(ops.mul(grad, normed), axes), ops.sum(grad, axes)]
@@ -92,8 +91,8 @@ class BatchNormRelu(_ChannelNorm):
         running_var, running_mean = self.parameters(draw)
         return [draw.varied(1), *self.parameters(draw), running_mean, running_var]
 
-    def eager(self, x: Tensor, weight: Tensor, bias: Tensor, *running: Tensor) -> list[Tensor]:
-        return [F.relu(F.batch_norm(x, *running, weight, bias, True, _MOMENTUM, EPS))]
+    def eager(self, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> list[Tensor]:
+        return [F.relu(F.batch_norm(x, mean, var, weight, bias, True, _MOMENTUM, EPS))]
 
     def define(self, script: Script, *inputs: Handle) -> list[Handle]:
         y, *running = _batch_norm(script, *inputs)
@@ -109,9 +108,9 @@ class BatchNormAddRelu(_ChannelNorm):
         return [draw.normal(), draw.varied(1), *self.parameters(draw), running_mean, running_var]
 
     def eager(
-        self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor, *running: Tensor
+        self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor
     ) -> list[Tensor]:
-        return [F.relu(F.batch_norm(x, *running, weight, bias, True, _MOMENTUM, EPS) + residual)]
+        return [F.relu(F.batch_norm(x, mean, var, weight, bias, True, _MOMENTUM, EPS) + residual)]
 
     def define(self, script: Script, residual: Handle, *inputs: Handle) -> list[Handle]:
         y, *running = _batch_norm(script, *inputs)
@@ -130,7 +129,7 @@ class BatchNormBackward(_ChannelNorm):
         return _aten_batch_norm_backward(*inputs)
 
     def define(self, script: Script, *inputs: Handle) -> list[Handle]:
-        return _norm_backward(script, *map(script.widen, inputs), kept=[script.channel_axis])
+        return _norm_backward(script, inputs, kept=[script.channel_axis])
 
 
 class BatchNormAddReluBackward(BatchNormBackward):
@@ -141,11 +140,13 @@ class BatchNormAddReluBackward(BatchNormBackward):
     def draw(self, draw: Draw) -> list[Tensor]:
         return [draw.normal().relu_(), *super().draw(draw)]
 
-    def eager(self, y: Tensor, grad: Tensor, *saved: Tensor) -> list[Tensor]:
+    def eager(self, *inputs: Tensor) -> list[Tensor]:
+        y, grad, *saved = inputs
         grad = aten.threshold_backward(grad, y, 0)
         return [*_aten_batch_norm_backward(grad, *saved), grad]
 
-    def define(self, script: Script, y: Handle, grad: Handle, *saved: Handle) -> list[Handle]:
+    def define(self, script: Script, *inputs: Handle) -> list[Handle]:
+        y, grad, *saved = inputs
         grad = script.ops.where(script.ops.gt(script.widen(y), 0.0), script.widen(grad), 0.0)
         return [*super().define(script, grad, *saved), script.narrow(grad)]
 
@@ -238,5 +239,5 @@ class InstanceNormBackward(_ChannelNorm):
         return [grad_x.view(x.shape), *(total.view(samples, -1).sum(0) for total in sums)]
 
     def define(self, script: Script, *inputs: Handle) -> list[Handle]:
-        grad_x, *sums = _norm_backward(script, *map(script.widen, inputs), kept=[0, 1])
+        grad_x, *sums = _norm_backward(script, inputs, kept=[0, 1])
         return [grad_x, *(script.ops.sum(total, [0]) for total in sums)]

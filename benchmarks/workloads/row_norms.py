@@ -125,9 +125,9 @@ class RmsNormBackward(Workload):
         return [draw.varied(0).add_(x, alpha=0.5), x, rstd, draw.positive(self.shape[1:])]
 
     def eager(self, grad: Tensor, x: Tensor, rstd: Tensor, weight: Tensor) -> list[Tensor]:
-        backward = aten._fused_rms_norm_backward.default
-        if not x.is_cuda:  # ATen has this kernel for GPUs only.
-            backward = torch._decomp.decomposition_table[backward]
+        op = aten._fused_rms_norm_backward.default
+        # ATen has this kernel for GPUs only.
+        backward = op if x.is_cuda else torch._decomp.decomposition_table[op]
         return list(backward(grad, x, weight.shape, rstd, weight, [True, True]))
 
     def define(self, script: Script, *inputs: Handle) -> list[Handle]:
