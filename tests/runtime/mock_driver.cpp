@@ -28,7 +28,7 @@ int mock_context() { return contexts.size() == 1 ? contexts.back() : -1; }
 
 int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, void*) {
   static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  *function = dlsym(self, name);
+  *function = dlsym(self, strcmp(name, "cuGetProcAddress") ? name : "cuGetProcAddress_v2");
   return OK;
 }
 

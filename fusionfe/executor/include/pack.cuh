@@ -207,7 +207,8 @@ template <int N, Hint HINT = CACHED, class T> DEV Pack<T, N> load_unaligned(cons
     const u32 skip = u32(u64(from)) % PIECE;
     const char* first = (const char*)from - skip;
     Pack<T, 2 * N> window = {};
-    UNROLL for (int i = 0; i < PIECES; i++) window.template set_bits<PIECE>(i, load_bits<PIECE, HINT>(first + i * PIECE));
+    UNROLL for (int i = 0; i < PIECES; i++)
+      window.template set_bits<PIECE>(i, load_bits<PIECE, HINT>(first + i * PIECE));
     // This is the piece of the pack's last element: when the pack is aligned, one that was read already.
     const char* last = first + (skip ? P::BYTES : P::BYTES - PIECE);
     window.template set_bits<PIECE>(PIECES, load_bits<PIECE, HINT>(last));

@@ -109,7 +109,8 @@ template <int BYTES, Hint HINT = CACHED> DEV void store_bits(void* p, Bits<BYTES
 #if __CUDA_ARCH__ >= 800
 template <int BYTES> DEV void copy_async(void* shared, const void* global) {
   const u32 to = shared_address(shared);
-  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES) : "memory");
 }
 DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -363,7 +363,8 @@ void on_fault(int signal, siginfo_t* info, void*) {
 }  // namespace
 
 void fail(const char* format, ...) {
-  const int used = snprintf(launch->error, sizeof launch->error, "block %u, thread %u: ", machine.block.x, machine.thread.x);
+  const int used = snprintf(launch->error, sizeof launch->error, "block %u, thread %u: ",
+                            machine.block.x, machine.thread.x);
   va_list values;
   va_start(values, format);
   vsnprintf(launch->error + used, sizeof launch->error - used, format, values);
