@@ -1,17 +1,18 @@
 """Fixtures for all tests. Eager PyTorch is the oracle."""
 
 import os
-import shutil
 
 import pytest
 import torch
 
 from fusionfe import FusionDefinition
+from fusionfe.executor.runtime import emulator_available
 
-HAS_COMPILER = any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++")))
 BACKENDS = [
     "reference",
-    pytest.param("emulator", marks=pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")),
+    pytest.param(
+        "emulator", marks=pytest.mark.skipif(not emulator_available(), reason="needs a C++ compiler")
+    ),
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
 ]
 
