@@ -1,8 +1,20 @@
 """A fusion compiler for PyTorch."""
 
+import importlib
+from types import ModuleType
+
+from fusionfe import backend
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.runtime.stats import stats
 from fusionfe.records.dtypes import DataType
 from fusionfe.records.handles import Scalar, Tensor
 
 __all__ = ["DataType", "FusionDefinition", "Scalar", "Tensor", "stats"]
+
+backend.register()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "prims":  # Loaded on first use, as it imports torch's tracing machinery.
+        return importlib.import_module("fusionfe.prims")
+    raise AttributeError(f"module 'fusionfe' has no attribute {name!r}")

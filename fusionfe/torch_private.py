@@ -1,6 +1,8 @@
 """Every use of a private torch API. Importing this module must stay cheap."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
@@ -55,3 +57,184 @@ def flash_attention_backward(
     return torch.ops.aten._scaled_dot_product_flash_attention_backward(
         *tensors, None, None, *lengths, dropout_p, is_causal, *state, scale=scale
     )
+
+
+# Operators and symbolic numbers, for the front ends
+
+
+def is_view_op(op: Any) -> bool:
+    """Whether a result shares storage with an argument that the op leaves as it is."""
+    return bool(op.is_view) or str(op) == "prims.as_strided.default"  # Its schema claims a write.
+
+
+def has_out_argument(op: Any) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
+
+
+def schema_text(op: Any) -> str:
+    """Such as `sin(Tensor self) -> Tensor`."""
+    return str(op._schema).partition("::")[2]
+
+
+def expression(number: Any) -> Any:
+    """The SymPy expression of a SymInt, SymFloat or SymBool."""
+    return number.node.expr
+
+
+def example_value(number: Any) -> Any:
+    return number.node.hint
+
+
+def python_source(symbolic: Any) -> str:
+    """A SymPy expression as Python, which may name the modules `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return str(PythonPrinter().doprint(symbolic))
+
+
+# Tracing
+
+
+def stock_decompositions(extra: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    """torch's decompositions to its core ops, and those that it has for the `extra` ops."""
+    from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+
+    return {**_core_aten_decompositions_post_autograd(), **get_decompositions(extra)}
+
+
+def python_dispatcher() -> AbstractContextManager[Any]:
+    """Composite ops then trace as under `torch.compile`: batch norm declares its writes, for one."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
+def fake_mode_of(tensor: Any) -> Any:
+    """The mode of a fake tensor, or None for a real one."""
+    return getattr(tensor, "fake_mode", None)
+
+
+def as_fake(tensor: torch.Tensor) -> torch.Tensor:
+    """The stand-in for a real tensor in the active fake mode."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    with _disable_current_modes():
+        return mode.from_tensor(tensor, static_shapes=True)
+
+
+@contextmanager
+def isolated_fake_mode() -> Iterator[None]:
+    """New tensors are fake, and no trace in progress sees what is done with them."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes(), FakeTensorMode():
+        yield
+
+
+def trace_on_fakes(
+    function: Callable[..., Any],
+    tensors: Sequence[torch.Tensor],
+    decompositions: dict[Any, Callable[..., Any]],
+) -> Any:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with python_dispatcher():
+        return make_fx(function, decompositions, "fake", _allow_non_fake_inputs=True)(*tensors)
+
+
+def pytree() -> Any:
+    from torch.utils import _pytree
+
+    return _pytree
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def storage_id() -> Callable[[torch.Tensor], int]:
+    """A function, unwrapped for speed, whose result is equal for tensors on one storage."""
+    return torch._C._storage_id  # type: ignore[attr-defined]
+
+
+def prims_executor_module() -> Any:
+    import torch._prims.executor
+
+    return torch._prims.executor
+
+
+def refs_mode() -> Any:
+    """The class of the mode in which torch's functions run as their definitions in prims."""
+    from torch._prims.context import TorchRefsMode
+
+    return TorchRefsMode
+
+
+def refusing_backward(op: Any) -> Callable[..., Any]:
+    """An autograd kernel for `op` whose backward raises."""
+    from torch._prims_common.wrappers import backwards_not_supported
+
+    return backwards_not_supported(op)
+
+
+# torch.compile
+
+BACKEND_REGISTRY = "torch._dynamo.backends.registry"
+
+
+def offer_backend(registry: Any, name: str, location: str) -> None:
+    """Adds a backend as an installed entry point would. Registering the function would clash with one."""
+    from importlib.metadata import EntryPoint
+
+    registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
+
+
+def aot_autograd(graph: Any, inputs: Sequence[Any], **stages: Any) -> Callable[..., Any]:
+    from torch._dynamo.backends import common
+
+    return common.aot_autograd(keep_inference_input_mutations=True, **stages)(graph, inputs)
+
+
+def accepts_boxed_arguments(function: Any) -> Any:
+    """Tells AOTAutograd to pass one list, which the function may empty."""
+    function._boxed_call = True
+    return function
+
+
+def min_cut_partition(joint: Any, inputs: Any, **options: Any) -> Any:
+    """Without torch's CSE, which merges some random ops, and saving bases instead of their views."""
+    from torch._functorch import config
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    with config.patch(cse=False, recompute_views=True):
+        return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def written_inputs() -> list[bool] | None:
+    """Inside a forward compiler: for each input of the graph, whether the function writes to it."""
+    context = torch._guards.TracingContext.try_get()
+    if context is None or context.fw_metadata is None:
+        return None
+    return [info.mutates_data or info.mutates_metadata for info in context.fw_metadata.input_info]
+
+
+def next_autograd_serial() -> int:
+    """Autograd nodes that this thread makes from now on have at least this `autograd_serial`."""
+    return torch.autograd._get_sequence_nr()
+
+
+def autograd_serial(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def compiled_function_of(node: Any) -> Any:
+    """The `autograd.Function` subclass of a node that AOTAutograd made, else None."""
+    function = getattr(node, "_forward_cls", None)
+    return function if hasattr(function, "_aot_id") else None
+
+
+def keep_saved_tensors(compiled_function: Any) -> None:
+    """Says that the backward overwrites no saved tensor, without which AOTAutograd refuses `retain_graph`."""
+    compiled_function.metadata.bw_donated_idxs = []

@@ -1,0 +1,62 @@
+"""From a graph of Dynamo's, through AOTAutograd, to fusions."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fusionfe import torch_private
+from fusionfe.backend.autograd import with_checked_backward
+from fusionfe.backend.overlap import guarded_on_overlap
+from fusionfe.backend.partition import partition
+from fusionfe.backend.rewrites import speed_up
+from fusionfe.prims.decompositions import decompositions
+from fusionfe.prims.program import lower
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: Any = None,
+) -> Callable[..., Any]:
+    """The backend. With `options={"strict": True}`, an op that would be left to ATen is an error."""
+    if mode is not None:
+        raise ValueError(f"the fusionfe backend has no modes, got mode={mode!r}")
+    if unknown := [name for name in options or () if name != "strict"]:
+        raise ValueError(f"unknown option {unknown[0]!r}; the fusionfe backend has only 'strict'")
+    trace = functools.partial(_trace, module, strict=bool((options or {}).get("strict")))
+    return guarded_on_overlap(trace, example_inputs)
+
+
+def _trace(
+    module: GraphModule, inputs: Sequence[Any], strict: bool
+) -> tuple[Callable[..., Any], Sequence[int]]:
+    """The compiled function, and the positions of the arguments that it may write to."""
+    written: Sequence[int] = range(len(inputs))
+    has_backward = False
+
+    def compile_half(kind: str, half: GraphModule, _: Any) -> Any:
+        nonlocal written, has_backward
+        has_backward |= kind == "forward"
+        if kind == "inference":
+            speed_up(half.graph)
+        flags = torch_private.written_inputs() if kind != "backward" else None
+        # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
+        if flags is not None and (len(flags) == len(inputs) or not any(flags)):
+            written = [position for position, flag in enumerate(flags) if flag]
+        program = lower(half, kind, strict=strict)
+        return torch_private.accepts_boxed_arguments(lambda arguments: program(arguments))
+
+    compiled = torch_private.aot_autograd(
+        module,
+        inputs,
+        fw_compiler=functools.partial(compile_half, "forward"),
+        bw_compiler=functools.partial(compile_half, "backward"),
+        inference_compiler=functools.partial(compile_half, "inference"),
+        partition_fn=partition,
+        decompositions=decompositions(),
+    )
+    return with_checked_backward(compiled) if has_backward else compiled, written

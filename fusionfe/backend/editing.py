@@ -1,0 +1,52 @@
+"""Helpers for rewriting a traced graph."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from fusionfe import torch_private
+from fusionfe.prims.traced import plain, tensors_in, traced
+
+# What a new node inherits from the one it replaces: its source line, and how the partitioner must treat it.
+_INHERITED = ("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "custom")
+
+
+def calls(graph: Graph, *targets: Any) -> Iterator[Node]:
+    """The nodes that call one of the targets. The caller may add and erase nodes meanwhile."""
+    for target in targets:
+        yield from graph.find_nodes(op="call_function", target=target)
+
+
+class Before:
+    """Adds nodes in front of one that is being rewritten."""
+
+    def __init__(self, anchor: Node) -> None:
+        self._anchor = anchor
+
+    def node(self, target: Callable[..., Any], args: tuple[Any, ...], value: Any, **kwargs: Any) -> Node:
+        with self._anchor.graph.inserting_before(self._anchor):
+            node = self._anchor.graph.call_function(target, args, kwargs)
+        node.meta.update(
+            {key: self._anchor.meta[key] for key in _INHERITED if key in self._anchor.meta}, val=value
+        )
+        return node
+
+    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """A node whose fake value is found by running the op."""
+        mode = torch_private.fake_mode_of(tensors_in(traced(self._anchor))[0])
+        with mode, torch_private.python_dispatcher():
+            return self.node(op, args, op(*map_arg(args, traced), **kwargs), **kwargs)
+
+    def sizes(self, x: Node) -> list[Any]:
+        """As arguments, these carry x's sizes into a backward graph that does not get x."""
+        sizes = enumerate(map(plain, traced(x).shape))
+        return [
+            n if isinstance(n, int) else self.node(torch.ops.aten.sym_size.int, (x, d), n) for d, n in sizes
+        ]
+
+    def replace_with(self, node: Node) -> None:
+        self._anchor.replace_all_uses_with(node)
+        self._anchor.graph.erase_node(self._anchor)

@@ -1,0 +1,123 @@
+"""Splits a joint graph into forward and backward, after rewrites that make the backward read less."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusionfe import torch_private
+from fusionfe.backend.editing import Before, calls
+from fusionfe.backend.rewrites import speed_up
+from fusionfe.prims.placement import fusion_device_type, unusable
+from fusionfe.prims.rules import factories, norms, pooling
+from fusionfe.prims.traced import same, traced
+
+aten = torch.ops.aten
+_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+# For each norm: the op that repeats its last step, and the position of its weight, which the bias follows.
+_NORMS = {
+    aten._native_batch_norm_legit_functional.default: (norms.batch_normalized, 1),
+    aten._native_batch_norm_legit.no_stats: (norms.batch_normalized, 1),
+    aten.native_layer_norm.default: (norms.layer_normalized, 2),
+    aten.native_group_norm.default: (norms.group_normalized, 1),
+}
+_MAX_POOLS = {
+    aten.max_pool2d_with_indices.default: (2, aten.max_pool2d_with_indices_backward.default),
+    aten.max_pool3d_with_indices.default: (3, aten.max_pool3d_with_indices_backward.default),
+}
+
+
+def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+    graph = joint.graph
+    speed_up(graph)
+    for node in calls(graph, aten.native_batch_norm_backward.default):
+        if node.args[7]:  # In training it does not read the running statistics.
+            node.args = (*node.args[:3], None, None, *node.args[5:])
+    device_type = fusion_device_type(graph)
+
+    def fused(*targets: Any) -> list[Node]:
+        # The ops that the rewrites bring in have only a rule, and cannot run in eager.
+        return [node for node in calls(graph, *targets) if not unusable(node, device_type)]
+
+    for node in fused(*_MAX_POOLS):
+        _save_pool_offsets(node)
+    for node in fused(aten.rand_like.default, aten.rand.default):
+        _draw_again_from_seed(node)
+    forward = _forward_nodes(graph, num_fwd_outputs)
+    for node in fused(*_NORMS):
+        _repeat_norm_in_backward(node, forward)
+    return torch_private.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
+
+def _results(node: Node, position: int) -> list[Node]:
+    return [user for user in node.users if user.target is operator.getitem and user.args[1] == position]
+
+
+def _save_pool_offsets(node: Any) -> None:
+    """Saves one byte for each window, instead of an int64 index and the whole input."""
+    (rank, backward), (x, *settings) = _MAX_POOLS[node.target], node.args
+    users: list[Any] = [user for indices in _results(node, 1) for user in indices.users]
+    if not users or any(user.target is not backward for user in users):
+        return
+    if pooling.unfusable_window(rank, traced(x), *settings):
+        return
+    sizes, (values, indices) = Before(node).sizes(x), traced(node)
+    node.target, node.args = pooling.max_pool_with_offsets, (rank, x, *settings)
+    node.meta["val"] = values, indices.to(torch.int8)
+    for result in _results(node, 1):
+        result.meta["val"] = traced(node)[1]
+    for user in users:
+        user.target = pooling.max_pool_backward_from_offsets
+        user.args = (rank, user.args[0], user.args[-1], *user.args[2:-1], sizes)
+
+
+def _draw_again_from_seed(node: Any) -> None:
+    """Under activation checkpointing, saves a seed, where torch would run the draw in eager with saved state."""
+    if node.meta.get("recompute") not in _RECOMPUTED or traced(node).dtype != torch.float32:
+        return
+    edit = Before(node)
+    seed = edit.call(aten.rand.default, [], dtype=torch.float64, device=traced(node).device)
+    seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    sizes = node.args[0] if node.target is aten.rand.default else edit.sizes(node.args[0])
+    edit.replace_with(edit.node(factories.rand_from_seed, (seed, sizes), traced(node)))
+
+
+def _forward_nodes(graph: Graph, num_fwd_outputs: int) -> set[Node]:
+    outputs: Any = graph.find_nodes(op="output")[0].args[0]
+    forward = set(outputs[:num_fwd_outputs])
+    for node in reversed(graph.nodes):
+        if node in forward or node.target is aten.copy_.default:
+            forward.update([node, *node.all_input_nodes])
+    return forward
+
+
+def _repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
+    """An activation's backward works out the norm's result again, from what the norm's backward reads anyway."""
+    results = [_results(norm, position) for position in range(3)]
+    if not all(results):
+        return
+    result, *statistics = (nodes[0] for nodes in results)
+    # With statistics rounded to 16 bits, or none, it would not be the same result.
+    if any(traced(x).element_size() < 4 or same(traced(x).numel(), 0) for x in statistics):
+        return
+    readers = [(user, result) for user in result.users if user not in forward and _is_pointwise(user)]
+    # ReLU's backward needs only the sign, which its input has too.
+    views = [user for user in result.users if user.target is aten.relu.default]
+    for view in views:
+        for user in view.users:
+            if user.target is aten.alias.default:
+                views.append(user)
+            elif user.target is aten.threshold_backward.default and user.args[1:] == (view, 0):
+                readers.append((user, view))
+    if readers:
+        (op, weight), first = _NORMS[norm.target], min(user for user, _ in readers)
+        args = (norm.args[0], *statistics, *norm.args[weight : weight + 2])
+        repeated = Before(first).node(op, args, traced(result))
+        for user, read in readers:
+            user.replace_input_with(read, repeated)
+
+
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())

@@ -1,0 +1,145 @@
+"""Rewrites of a functional graph that make it faster, in inference and in training alike."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fusionfe import torch_private
+from fusionfe.backend.editing import Before, calls
+from fusionfe.prims.traced import is_static, traced
+
+aten = torch.ops.aten
+_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+# Below this many rows, columns or terms, the copies cost more than an aligned product saves.
+_SMALLEST_PADDED_PRODUCT = 256
+
+
+def speed_up(graph: Graph) -> None:
+    for node in calls(graph, aten.mm.default, aten.addmm.default):
+        _align_product(node)
+    for node in calls(graph, aten.convolution.default):
+        _split_convolution_bias(node)
+    for node in calls(graph, aten.convolution_backward.default):
+        _split_bias_gradient(node)
+    for node in calls(graph, aten.sum.dim_IntList):
+        _skip_sum_of_scattered(node)
+    _merge_equal_nodes(graph)
+    graph.eliminate_dead_code()
+
+
+def _align_product(node: Any) -> None:
+    """Pads a 16-bit product with zeros: cuBLAS has its fast kernels only for rows of a multiple of 16 bytes."""
+    *bias, a, b = node.args
+    (m, k), n = traced(a).shape, traced(b).shape[1]
+    if traced(node).dtype not in (torch.float16, torch.bfloat16) or node.kwargs:
+        return
+    if any(is_static([size]) and size < _SMALLEST_PADDED_PRODUCT for size in (m, k, n)):
+        return
+    if any(traced(x).ndim != 1 or not is_static(traced(x).shape) or traced(x).shape[0] == 1 for x in bias):
+        return
+
+    def missing(size: Any, is_row_length: bool) -> int:
+        return -int(size) % 64 if is_row_length and is_static([size]) and size % 8 else 0
+
+    a_by_rows, b_by_rows = (is_static(traced(x).stride()[1:]) and traced(x).stride(1) == 1 for x in (a, b))
+    more_m, more_k, more_n = (
+        missing(m, not a_by_rows),
+        missing(k, a_by_rows or not b_by_rows),
+        missing(n, True),
+    )
+    if not (more_m or more_k or more_n):
+        return
+    edit = Before(node)
+
+    def padded(x: Any, rows: int, columns: int) -> Node:
+        # Padding under the transposes lets the three products of a linear layer share their operands.
+        is_transposed = False
+        if not rows and not columns:
+            return x
+        while x.target is aten.t.default or (x.target is aten.permute.default and list(x.args[1]) == [1, 0]):
+            x, is_transposed, rows, columns = x.args[0], not is_transposed, columns, rows
+        x = edit.call(aten.constant_pad_nd.default, x, [0, columns, 0, rows])
+        return edit.call(aten.t.default, x) if is_transposed else x
+
+    bias = [edit.call(aten.constant_pad_nd.default, x, [0, more_n]) if more_n else x for x in bias]
+    product = edit.call(node.target, *bias, padded(a, more_m, more_k), padded(b, more_k, more_n))
+    if more_m:
+        product = edit.call(aten.slice.Tensor, product, 0, 0, int(m))
+    if more_n:
+        product = edit.call(aten.slice.Tensor, product, 1, 0, int(n))
+        product = edit.call(aten.clone.default, product, memory_format=torch.contiguous_format)
+    edit.replace_with(product)
+
+
+def _split_convolution_bias(node: Any) -> None:
+    """ATen adds the bias in a pass of its own, which can instead join the next kernel."""
+    x, weight, bias, *settings = node.args
+    if bias is not None:
+        edit = Before(node)
+        result = edit.node(node.target, (x, weight, None, *settings), traced(node))
+        bias = edit.call(aten.view.default, bias, [-1] + [1] * (traced(node).ndim - 2))
+        edit.replace_with(edit.node(aten.add.Tensor, (result, bias), traced(node)))
+
+
+def _split_bias_gradient(node: Any) -> None:
+    grad, *_, (wants_input, wants_weight, wants_bias) = node.args
+    if not wants_bias:
+        return
+    total = Before(node).call(aten.sum.dim_IntList, grad, [0, *range(2, traced(grad).ndim)])
+    for user in [user for user in node.users if user.args[1] == 2]:
+        Before(user).replace_with(total)
+    node.args = (*node.args[:-1], [wants_input, wants_weight, False])
+    node.meta["val"] = (*traced(node)[:2], None)
+
+
+def _skip_sum_of_scattered(node: Any) -> None:
+    """A row of zeros with one value scattered into it sums to that value, as in cross-entropy's backward."""
+    scatter, dtypes = node.args[0], [traced(node).dtype]
+    while scatter.target in _CASTS:
+        dtypes.append(traced(scatter).dtype)
+        scatter = scatter.args[0]
+    if scatter.target is not aten.scatter.src or node.kwargs or tuple(node.args[2:]) != (True,):
+        return
+    zeros, dim, index, values = scatter.args
+    ndim, shapes = traced(node).ndim, {str(traced(x).shape) for x in (node, index, values)}
+    if zeros.target is not aten.full.default or zeros.args[1] != 0 or len(shapes) > 1 or not ndim:
+        return
+    if [d % ndim for d in node.args[1] or ()] != [dim % ndim]:
+        return
+    edit = Before(node)
+    for dtype in reversed(dtypes):
+        values = edit.call(aten._to_copy.default, values, dtype=dtype)
+    edit.replace_with(values)
+
+
+def _merge_equal_nodes(graph: Graph) -> None:
+    """Autocast converts a tensor once for each use; merged, the copy is made and saved once."""
+    returned: set[Node] = set()  # Results need storage of their own.
+    for node in graph.find_nodes(op="output")[0].all_input_nodes:
+        returned.add(node)
+        while node.target is operator.getitem or getattr(node.target, "is_view", False):
+            node = node.all_input_nodes[0]
+            returned.add(node)
+    seen: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        is_op = torch_private.is_op_overload(node.target)
+        if is_op and torch_private.mutates_arguments(node.target):
+            seen.clear()
+        elif (node.target is operator.getitem or (is_op and _is_repeatable(node))) and node not in returned:
+            key = (
+                node.target,
+                repr((node.args, node.kwargs)),
+                node.meta.get("recompute"),
+                node.meta.get("ac_graph_id"),
+            )
+            if (first := seen.setdefault(key, node)) is not node:
+                Before(node).replace_with(first)
+
+
+def _is_repeatable(node: Any) -> bool:
+    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+    return (
+        node.target.namespace in ("aten", "prims") and not is_random and "unbacked_bindings" not in node.meta
+    )

@@ -1,0 +1,162 @@
+"""Turns a traced graph into a Python function that runs its definitions and the eager calls between them."""
+
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from fusionfe import torch_private
+from fusionfe.definition import FusionDefinition
+from fusionfe.prims.placement import Place, Placement, Region, is_write
+from fusionfe.prims.recording import is_host_number, record
+from fusionfe.prims.report import GraphReport, LeftToAten, publish, source_line
+from fusionfe.prims.traced import SYMBOLIC, op_name, plain, traced
+
+Program = Callable[[list[Any]], Any]
+
+
+def lower(module: GraphModule, kind: str, *, strict: bool = False) -> Program:
+    """A function of one list of arguments, which it empties so that each is freed after its last use.
+
+    The graph's nodes must carry their fake values. With `strict`, an op left to ATen is an error.
+    """
+    _tidy(module)
+    placement = Placement(module.graph)
+    left = tuple(LeftToAten(op_name(n), reason, source_line(n)) for n, reason in placement.reasons.items())
+    if strict and left:
+        listed = dict.fromkeys(f"{x.op}: {x.reason}" + (f" ({x.line})" if x.line else "") for x in left)
+        raise RuntimeError("fusionfe was asked to fuse every op, but cannot fuse\n  " + "\n  ".join(listed))
+    host = _Host(module, placement)
+    for step in placement.steps:
+        if isinstance(step, Region):
+            host.add_region(step)
+        else:
+            host.add_call(step)
+    fused = Counter(
+        op_name(node)
+        for node, place in placement.places.items()
+        if place in (Place.FUSED, Place.WRITE) and node.target is not operator.getitem
+    )
+    publish(GraphReport(kind, fused, left, tuple(host.definitions)))
+    return host.finish()
+
+
+def _tidy(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if node.op == "get_attr":
+            node.meta["val"] = operator.attrgetter(node.target)(module)
+        elif is_write(node):
+            node.replace_all_uses_with(node.args[0])
+        elif op_name(node) == "aten._assert_tensor_metadata":  # Tracing has checked it.
+            module.graph.erase_node(node)
+    module.graph.eliminate_dead_code()
+
+
+class _Host:
+    """Builds the graph that runs in Python."""
+
+    def __init__(self, module: GraphModule, placement: Placement) -> None:
+        self.definitions: list[FusionDefinition] = []
+        self._module = module
+        self._placement = placement
+        self._graph = Graph()
+        self._nodes: dict[Node, Node] = {}
+        self._numbers: dict[Any, Node] = {}  # by SymPy expression
+        self._readable: dict[
+            Any, tuple[Node, str, tuple[int, ...]]
+        ] = {}  # numbers that a tensor's method gives
+        arguments = self._graph.placeholder("arguments")
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            self._bind(node, self._graph.call_function(operator.getitem, (arguments, position)))
+        self._graph.call_method("clear", (arguments,))
+
+    def add_call(self, node: Node) -> None:
+        args, kwargs = map_arg(node.args, self._value), map_arg(node.kwargs, self._value)
+        self._bind(node, self._graph.create_node(node.op, node.target, args, kwargs))
+
+    def add_region(self, region: Region) -> None:
+        definition, sources = record(region, self._placement)
+        self.definitions.append(definition)
+        inputs = []
+        for source in sources:
+            if not isinstance(source, Node):
+                inputs.append(self._number(source))
+            elif is_host_number(source, region):
+                inputs.append(self._graph.call_method("item", (self._value(source),)))
+            else:
+                inputs.append(self._value(source))
+        # Made by a node of its own, the list is the only owner of each input that is not needed again.
+        boxed = self._graph.call_function(list, (tuple(inputs),))
+        results = self._graph.call_function(_runner(definition, region.device), (boxed,))
+        for position, node in enumerate(region.outputs):
+            self._bind(node, self._graph.call_function(operator.getitem, (results, position)))
+
+    def finish(self) -> Program:
+        (output,) = self._module.graph.find_nodes(op="output")
+        self._graph.output(map_arg(output.args[0], self._value))
+        return GraphModule(self._module, self._graph).forward
+
+    def _bind(self, node: Node, host: Node) -> None:
+        self._nodes[node] = host
+        value = traced(node)
+        if isinstance(value, SYMBOLIC):
+            self._numbers.setdefault(torch_private.expression(value), host)
+        elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+            numbers: list[Any] = [(size, "size", (dim,)) for dim, size in enumerate(value.shape)]
+            numbers += [(stride, "stride", (dim,)) for dim, stride in enumerate(value.stride())]
+            for number, method, args in [*numbers, (value.storage_offset(), "storage_offset", ())]:
+                if isinstance(number, torch.SymInt):
+                    self._readable.setdefault(torch_private.expression(number), (host, method, args))
+
+    def _value(self, node: Node) -> Any:
+        if self._placement.places[node] is Place.NUMBER:
+            number = plain(traced(node))
+            return self._number(torch_private.expression(number)) if isinstance(number, SYMBOLIC) else number
+        missing: list[Node] = []  # views and constants
+        first: Any = node
+        while first is not None and first not in self._nodes:
+            missing.append(first)
+            first = next(iter(first.all_input_nodes), None)
+        for step in reversed(missing):
+            self.add_call(step)
+        return self._nodes[node]
+
+    def _number(self, expression: Any) -> Node:
+        if expression in self._numbers:
+            return self._numbers[expression]
+        if expression in self._readable:
+            tensor, method, args = self._readable[expression]
+            with self._graph.inserting_after(tensor):  # Any later, it would keep the tensor alive.
+                host = self._graph.call_method(method, (tensor, *args))
+        else:
+            symbols = sorted(expression.free_symbols, key=str)
+            if unknown := [s for s in symbols if s not in self._numbers and s not in self._readable]:
+                raise RuntimeError(f"no argument of the traced graph gives the size {unknown[0]}")
+            host = self._graph.call_function(
+                _formula(expression, *symbols), tuple(map(self._number, symbols))
+            )
+        self._numbers[expression] = host
+        return host
+
+
+@functools.lru_cache(maxsize=1024)
+def _formula(expression: Any, *symbols: Any) -> Callable[..., Any]:
+    scope: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
+    exec(
+        f"def formula({', '.join(map(str, symbols))}): return {torch_private.python_source(expression)}",
+        scope,
+    )
+    return scope["formula"]
+
+
+def _runner(definition: FusionDefinition, device: torch.device) -> Program:
+    def run_definition(inputs: list[Any]) -> list[torch.Tensor]:
+        return definition.execute(inputs, device=device)
+
+    return run_definition

@@ -1,0 +1,98 @@
+"""Questions about the fake tensors and symbolic numbers that tracing leaves on a graph's nodes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from fusionfe import torch_private
+
+Size = int | torch.SymInt
+Number = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
+SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
+
+
+def traced(node: Node) -> Any:
+    """What the node gave when it was traced."""
+    return node.meta.get("val")
+
+
+def arguments(node: Node, convert: Callable[[Node], Any] = traced) -> tuple[Any, Any]:
+    return map_arg(node.args, convert), map_arg(node.kwargs, convert)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def plain(number: Any) -> Any:
+    """A symbolic integer that has turned out to be constant becomes an int."""
+    if isinstance(number, torch.SymInt):
+        expression = torch_private.expression(number)
+        if expression.is_Integer:
+            return int(expression)
+    return number
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[Size, ...]:
+    return tuple(map(plain, tensor.shape))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two numbers are equal for every input. Unlike `==`, this adds no guard to the traced graph."""
+    a, b = plain(a), plain(b)
+    if isinstance(a, SYMBOLIC) and isinstance(b, SYMBOLIC):
+        return bool(torch_private.expression(a) == torch_private.expression(b))
+    return not isinstance(a, SYMBOLIC) and not isinstance(b, SYMBOLIC) and a == b
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def is_static(numbers: Sequence[Size]) -> bool:
+    return all(isinstance(plain(number), int) for number in numbers)
+
+
+def example(number: Any) -> Any:
+    """The number's value in the traced call, or None if it depends on a tensor's contents."""
+    return torch_private.example_value(number) if isinstance(number, SYMBOLIC) else number
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The dims from outermost to innermost. Of two with equal strides, one of size 1 lies inside."""
+    sizes, strides = list(map(example, tensor.shape)), list(map(example, tensor.stride()))
+    return sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], sizes[dim] == 1))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill a block of memory, with no gaps and no overlap."""
+    sizes, strides = list(map(example, tensor.shape)), list(map(example, tensor.stride()))
+    expected = 1
+    for dim in reversed(memory_order(tensor)):
+        if sizes[dim] != 1 and strides[dim] != expected:
+            return 0 in sizes
+        expected *= sizes[dim]
+    return True
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which torch computes results of this one."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def op_name(node: Node) -> str:
+    """Such as `aten.add`: the op without its overload."""
+    if torch_private.is_op_overload(node.target):
+        return str(node.target).rpartition(".")[0]
+    return getattr(node.target, "__name__", str(node.target))
