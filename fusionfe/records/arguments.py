@@ -19,15 +19,15 @@ _BOOL, _INT, _DOUBLE, _COMPLEX = (
 )
 
 
-def user_origin() -> Origin:
-    """The innermost call from outside this package."""
-    frame = sys._getframe(3)
+def user_origin(depth: int = 4) -> Origin:
+    """The innermost call from outside this package. Frames below `depth` are ours, and costly to visit."""
+    frame = sys._getframe(depth)
     while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
 
 
-def dsl_call(method: Method) -> Method:
+def dsl_call(method: Method, name: str = "") -> Method:
     """Makes the errors of a DSL method name the call and the user's line."""
 
     @functools.wraps(method)
@@ -35,7 +35,7 @@ def dsl_call(method: Method) -> Method:
         try:
             return method(*args, **kwargs)
         except (TypeError, RuntimeError) as error:
-            _name_call(error, method.__name__)
+            _name_call(error, name or method.__name__)
             raise
 
     return cast(Method, call)
@@ -45,7 +45,7 @@ def _name_call(error: Exception, name: str) -> None:
     reason = str(error)
     if "\n  in " not in reason:  # Else an op that this one is made of has named itself.
         prefix = "incompatible function arguments: " if isinstance(error, TypeError) else ""
-        error.args = (f"{prefix}{reason}\n  in {name}() at {describe_origin(user_origin())}",)
+        error.args = (f"{prefix}{reason}\n  in {name}() at {describe_origin(user_origin(3))}",)
 
 
 def integer(value: Any, what: str) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fusionfe.records.arguments import dsl_call
 from fusionfe.records.dtypes import DataType, Number
 from fusionfe.records.program import Operand, Ref, Type
 
@@ -13,15 +14,15 @@ if TYPE_CHECKING:
 
 
 def _unary(op: str) -> Callable[[Val], Any]:
-    return lambda self: self.recorder.elementwise(op, (self,))
+    return dsl_call(lambda self: self.recorder.elementwise(op, (self,)), op)
 
 
 def _binary(op: str) -> Callable[[Val, Val | Number], Any]:
-    return lambda self, other: self.recorder.elementwise(op, (self, other))
+    return dsl_call(lambda self, other: self.recorder.elementwise(op, (self, other)), op)
 
 
 def _reflected(op: str) -> Callable[[Val, Number], Any]:
-    return lambda self, other: self.recorder.elementwise(op, (other, self))
+    return dsl_call(lambda self, other: self.recorder.elementwise(op, (other, self)), op)
 
 
 class Val:
@@ -87,6 +88,7 @@ class Tensor(Val):
     def shape(self) -> list[Scalar]:
         return self.recorder.shape(self)
 
+    @dsl_call
     def size(self, dim: int) -> Scalar:
         return self.recorder.size(self, dim)
 

@@ -99,3 +99,45 @@ def test_few_elements_at_offsets_beyond_int32(device, check):
 
     for row_stride in (64, 2**30 + 64):  # The second reserves 2 GiB and touches 96 bytes of it.
         check(lambda x: fd.execute([x]), lambda x: x.float(), lambda: make(row_stride), exact=True)
+
+
+# Layouts of outputs
+
+
+def test_results_keep_the_memory_order_on_which_operands_agree(device, fused):
+    def define(fd, last, plain, bias):
+        shifted = last + fd.ops.broadcast(bias, [True, False, True, True])
+        wide = fd.ops.expand(bias, [6, -1])
+        for result in (shifted, fd.ops.sum(last, [0]), last * plain, -wide, fd.ops.clone(wide)):
+            fd.add_output(result)
+        fd.add_output(fd.ops.stride_order(-plain, [0, 1, 3, 2]))
+
+    plain = torch.randn(2, 3, 4, 5, device=device)
+    last = plain.contiguous(memory_format=torch.channels_last)
+    strides = [x.stride() for x in fused(define)(last, plain, torch.randn(3, device=device))]
+    assert strides == [last.stride(), (1, 15, 3), plain.stride(), (0, 1), (3, 1), (1, 2, 30, 6)]
+
+
+def test_views_share_storage_and_copies_do_not(device, fused):
+    def define(fd, x):
+        ops = fd.ops
+        views = x, ops.set(x), ops.permute(x, [1, 0]), ops.reshape(x, [-1]), ops.stride_order(x, [1, 0])
+        for result in (*views, ops.clone(x), ops.real(x), ops.stride_order(x, [0, 1]), -x, -x):
+            fd.add_output(result)
+
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    outputs = fused(define)(x)
+    assert {y.data_ptr() for y in outputs[:5]} == {x.data_ptr()}
+    assert len({y.data_ptr() for y in outputs[4:]}) == 6
+    assert not any(y.requires_grad for y in outputs)
+
+
+def test_index_input_takes_both_widths(device, check):
+    with FusionDefinition() as fd:
+        fd.add_output(fd.define_tensor([-1], dtype=DataType.Index) * 2**40)
+    for dtype in (torch.int32, torch.int64):
+        check(
+            lambda x: fd.execute([x]),
+            lambda x: x.long() * 2**40,
+            lambda: torch.arange(5, device=device).to(dtype),
+        )

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusionfe import DataType
+
 SIDE = 1024  # A race between thread blocks only shows when there are many blocks.
 
 
@@ -264,3 +266,51 @@ def test_batch_norm_updates_running_statistics(device, check, fused, style):
         return xs, torch.randn(5, device=device), torch.rand(5, device=device) + 0.5
 
     check(three_steps(fused(define)), three_steps(lambda *args: [eager(*args)]), make)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_batch_norm_op(device, check, fused, training, channels_last):
+    def define(fd, x, weight, bias, mean, var):
+        mean = fd.ops.cast(mean, DataType.Float)
+        fd.add_output(fd.ops.batch_norm(x, weight, bias, mean, var, 0.25, 1e-3, training, channels_last)[0])
+
+    def eager(x, weight, bias, mean, var):
+        dim = 2 if channels_last else 1
+        return F.batch_norm(x.movedim(dim, 1), mean, var, weight, bias, training, 0.25, 1e-3).movedim(1, dim)
+
+    def make():
+        return torch.randn(6, 5, 5, device=device), *[torch.rand(5, device=device) + 1 for _ in range(4)]
+
+    check(fused(define), eager, make)
+
+
+# Views and results of updated memory
+
+
+def test_aliased_value_comes_back_on_the_input_and_views_keep_the_old_values(device, fused):
+    def define(fd, x):
+        new = x + 1
+        fd.add_output(new)
+        fd.add_output(new, alias_input=x)
+        for result in (new, x, fd.ops.permute(x, [1, 0])):
+            fd.add_output(result)
+
+    x = torch.zeros(3, 4, device=device)
+    *updated, old = fused(define)(x)
+    assert [y.data_ptr() for y in updated] == [x.data_ptr()] * 3
+    assert (x == 1).all() and not old.any()
+
+
+def test_copy_to_a_view_broadcasts_converts_and_reads_an_overlapping_source_first(device, check, fused):
+    def define(fd, x, row):
+        fd.ops.copy_to(fd.ops.slice(x, [1, 0], [9, 14]), fd.ops.slice(x, [0, 0], [8, 14]))
+        fd.ops.copy_to(fd.ops.strided_slice(x, [0, 0], [9, 14], [4, 1]), row)
+        fd.add_output(-x)
+
+    def eager(x, row):
+        x[1:] = x[:-1].clone()
+        x[::4] = row
+        return -x
+
+    check(fused(define), eager, lambda: (torch.randn(9, 14, device=device), torch.arange(14, device=device)))

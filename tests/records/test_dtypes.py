@@ -1,4 +1,4 @@
-"""Result dtypes, against what nvFuser 0.2.36 gave. In the table, T is a tensor, Z a 0-d one and S a scalar."""
+"""Result dtypes, against what nvFuser 0.2.36 gave. There, T is a tensor, Z a 0-d one and S a scalar."""
 
 import csv
 from pathlib import Path
