@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from fusionfe.executor.dispatch import Executor, executor_for
+from fusionfe.explain import Report, explain
 from fusionfe.records.arguments import check_sizes, constant, dsl_call, flag, integer, integers, sequence
 from fusionfe.records.dtypes import DataType, Number, convert_number, to_data_type
 from fusionfe.records.handles import Scalar, Tensor
@@ -171,6 +172,15 @@ class FusionDefinition:
             return executor.run(args, backend, None if device is None else _as_device(device, args))
         except RecordError as error:
             raise self.program.error(self._recorder.records[error.position], error.reason) from None
+
+    def explain(self, inputs: Iterable[Any], target: str | None = None) -> Report:
+        """What `execute` would do with these CUDA, CPU or meta tensors. Nothing is compiled or run.
+
+        `target` is "h100", "a100" or "b200". By default it is the inputs' GPU, or else an H100.
+        """
+        args = [x for arg in _as_list(inputs) for x in (arg if type(arg) in _VECTORS else (arg,))]
+        self._find_executor()
+        return explain(self.program, args, target)
 
     def _find_executor(self) -> Executor:
         recorder = self._recorder

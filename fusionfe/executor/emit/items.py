@@ -1,0 +1,195 @@
+"""Emits the loops over a thread's items, and keeps values in registers or shared memory between sweeps."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+
+from fusionfe.executor.emit.values import Values, unrounded
+from fusionfe.executor.plan.geometry import Geometry, Stretch
+from fusionfe.executor.plan.space import Form
+from fusionfe.ir.expr import Expr, Load, walk
+from fusionfe.ir.sizes import same
+
+_MOST_UNROLLED = 16
+
+
+@dataclass
+class Items:
+    """One stretch of a thread's items. `i` counts them, and `j` is an item's place in the sweep."""
+
+    geometry: Geometry
+    stretch: Stretch
+    packs: dict[Expr, str] = field(default_factory=dict)  # code for the place where item `i` keeps a value
+    filled: set[Expr] = field(default_factory=set)
+
+    def scope(self, outer: Values) -> Values:
+        return outer.inner(self.geometry.edge_frame if self.stretch.is_edge else None)
+
+    @contextmanager
+    def item(self, outer: Values, partial: bool = False) -> Iterator[Values]:
+        """The scope of item `i`, entered only if that item exists."""
+        geometry, text, stretch = self.geometry, outer.text, self.stretch
+        plan, index = geometry.plan, text.index_type
+        conditions = ["active"] * geometry.has_idle_threads
+        if stretch.is_edge:
+            text.line(f"const {index} j = t < head ? t : t + packs * {plan.vector};")
+            conditions += ["part == 0"] * (not same(geometry.split, 1))
+            conditions.append(f"j < {text.size(geometry.edge.extent)}")
+        else:
+            step = plan.along * (plan.split if geometry.work.over else 1)
+            skipped = f"({stretch.first} + i)" if stretch.first else "i"
+            text.line(f"const {index} j = first + {skipped} * {step};")
+            end = stretch.first + stretch.count
+            literal = isinstance(end, int) and isinstance(geometry.swept.extent, int)
+            last = end * step if geometry.work.over else geometry.split * geometry.items * step
+            if geometry.peel is not None:
+                conditions.append("j < packs")
+            elif partial or not literal or last > geometry.swept.extent:
+                conditions.append(f"j < {text.size(geometry.swept.extent)}")
+        with text.block(f"if ({' && '.join(conditions)})" if conditions else None):
+            yield self.scope(outer)
+
+    def reserve(self, outer: Values, values: Sequence[Expr], in_registers: bool = False) -> None:
+        """Declares room for each item's values."""
+        text, scope, threads = outer.text, self.scope(outer), self.geometry.threads
+        count, stages = int(self.stretch.count), self.geometry.plan.stages
+        for e in values:
+            name = text.fresh("held")
+            if in_registers or self.stretch.home == "registers":
+                text.line(f"{scope.pack_type(e)} {name}[{count}];")
+                self.packs[e] = f"{name}[i]"
+            else:
+                nbytes = max(stages, 1) * count * threads * scope.pack_width(e) * e.dtype.itemsize
+                text.shared(scope.pack_type(e), name, nbytes, " + threadIdx.x")
+                self.packs[e] = f"{name}[{f'(stage * {count} + i)' if stages > 1 else 'i'} * {threads}]"
+
+    def can_fetch(self, outer: Values, e: Expr, in_registers: bool = False) -> bool:
+        """Whether a value can go to its place without being computed."""
+        if not isinstance(e, Load) or e.operands:
+            return False
+        scope = self.scope(outer)
+        form = scope.form(e)
+        if in_registers or self.stretch.home == "registers":
+            return form != Form.SCATTERED
+        return (
+            form in (Form.ALIGNED, Form.SCALAR) and not e.mask and scope.pack_width(e) * e.dtype.itemsize >= 4
+        )
+
+    def fetch(self, outer: Values, loads: Sequence[Expr], in_registers: bool = False) -> None:
+        """Starts all these loads, for all items."""
+        if not loads:
+            return
+        text = outer.text
+        with text.block(f"UNROLL for (int i = 0; i < {self.stretch.count}; i++)"), self.item(outer) as scope:
+            for load in loads:
+                assert isinstance(load, Load)
+                if in_registers or self.stretch.home == "registers":
+                    text.line(f"{self.packs[load]} = {scope.load_pack(load, self._hint(load, True))};")
+                else:
+                    address = scope.address(load, scope.varies(load))
+                    text.line(f"copy_pack_async(&{self.packs[load]}, {address});")
+        self.filled.update(loads)
+
+    def _hint(self, load: Load, is_last: bool) -> str:
+        work = self.geometry.work
+        if load not in work.large or Counter(e.buffer for e in work.nest.loads)[load.buffer] > 1:
+            return "CACHED"
+        return self.geometry.plan.load_hint if is_last else "KEEP"
+
+    @contextmanager
+    def each(
+        self, outer: Values, roots: Sequence[Expr], later: set[Expr], backwards: bool
+    ) -> Iterator[Values]:
+        """The scope of each item in turn, with the large loads under `roots` done in batches ahead of it.
+
+        `later` is what later sweeps use.
+        """
+        geometry, text, count = self.geometry, outer.text, self.stretch.count
+        exprs = [
+            e for e in walk(roots, lambda e: e in self.filled or e in outer.names) if e not in outer.names
+        ]
+        loads = [
+            e for e in exprs if isinstance(e, Load) and e in geometry.work.large and e not in self.filled
+        ]
+        batch = min(geometry.plan.batch, count) if isinstance(count, int) else geometry.plan.batch
+        # Arrays of registers need constant indices.
+        unrolled = self.stretch.home == "registers" or bool(geometry.plan.stages)
+        unrolled |= isinstance(count, int) and count <= (batch if loads else _MOST_UNROLLED)
+        if unrolled and not loads:
+            batch = int(count)
+        whole = same(count, batch)
+        slot = "i" if whole else "u"
+        partial = not isinstance(count, int) or count % batch != 0
+
+        @contextmanager
+        def batched() -> Iterator[Values]:
+            with text.block(f"UNROLL for (int {slot} = 0; {slot} < {batch}; {slot}++)"):
+                if not whole:
+                    text.line(f"const {text.index_type} i = start + u;")
+                if partial and self.stretch.home != "memory":
+                    text.line(f"if (i >= {count}) break;")
+                with self.item(outer, partial and self.stretch.home == "memory") as scope:
+                    yield scope
+
+        size, index = text.size(count), text.index_type
+        if backwards and self.stretch.home == "memory":
+            loop = f"for ({index} start = ({size} - 1) / {batch} * {batch}; start >= 0; start -= {batch})"
+        else:
+            loop = f"for ({index} start = 0; start < {size}; start += {batch})"
+        with text.block("" if whole else f"{'UNROLL' if unrolled else 'NO_UNROLL'} {loop}"):
+            names = self._load_batch(outer, loads, later, batch, slot, batched())
+            with batched() as scope:
+                scope.names |= names
+                for e in exprs:
+                    if e in self.filled:
+                        name = text.fresh("x")
+                        text.line(f"auto {name} = {self.packs[e]};")
+                        if self.packs[e].endswith("[i]") and e.dtype.itemsize < 4:
+                            text.line(f"keep_packed({name});")
+                        scope.names[e] = scope.lane_of(e, name)
+                yield scope
+
+    def _load_batch(
+        self,
+        outer: Values,
+        loads: list[Load],
+        later: set[Expr],
+        batch: int,
+        slot: str,
+        loop: AbstractContextManager[Values],
+    ) -> dict[Expr, str]:
+        if not loads:
+            return {}
+        text, probe = outer.text, self.scope(outer)
+        arrays = {load: text.fresh("x") for load in loads}
+        scattered = [load for load in loads if probe.form(load) == Form.SCATTERED]
+        for load, array in arrays.items():
+            if load in scattered:
+                text.line(f"{text.value_type(load.dtype)} {array}[{batch}][{probe.frame.width}];")
+            else:
+                text.line(f"{probe.pack_type(load)} {array}[{batch}];")
+        with loop as scope:
+            for load, array in arrays.items():
+                if load not in scattered:
+                    is_last = load not in later or self.stretch.home != "memory"
+                    text.line(f"{array}[{slot}] = {scope.load_pack(load, self._hint(load, is_last))};")
+                    scope.names[load] = scope.lane_of(load, f"{array}[{slot}]")
+            if scattered:
+                with scope.lanes(scattered) as lane:
+                    for load in scattered:
+                        text.line(f"{arrays[load]}[{slot}][k] = {lane.names[load]};")
+        return {load: probe.lane_of(load, f"{array}[{slot}]") for load, array in arrays.items()}
+
+    @contextmanager
+    def saving(self, scope: Values, values: Sequence[Expr]) -> Iterator[list[tuple[Expr, str]]]:
+        """Gives the element that the loop over lanes must assign for each value, and then puts the packs away."""
+        text = scope.text
+        arrays = {e: text.fresh("y") for e in values}
+        for e, array in arrays.items():
+            text.line(f"{text.value_type(e.dtype)} {array}[{scope.pack_width(e)}];")
+        yield [(unrounded(e), scope.lane_of(e, array)) for e, array in arrays.items()]
+        for e, array in arrays.items():
+            text.line(f"{self.packs[e]} = pack<{text.stored_type(e.dtype)}>({array});")

@@ -1,0 +1,176 @@
+"""Generates the Python that runs a compiled program: check guards, allocate, launch, free. Nothing is interpreted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from fusionfe.executor import philox
+from fusionfe.executor.emit.text import Magic, Service
+from fusionfe.executor.kernels import Loaded
+from fusionfe.executor.runtime.interface import Runtime
+from fusionfe.executor.runtime.stats import counts
+from fusionfe.executor.signature import Signature
+from fusionfe.ir.expr import Parameter
+from fusionfe.ir.graph import Call, CallerMemory, Graph, View, Write
+from fusionfe.ir.layout import Buffer
+from fusionfe.ir.sizes import Size, Sym, same
+
+Run = Callable[[Any, bool], list[torch.Tensor]]
+"""Takes the inputs, and whether it may empty their list so that dead tensors are freed early."""
+
+
+def _magic(divisor: int) -> int:
+    """For `udiv` in index.cuh: exact for all numerators under 2^31."""
+    shift = (divisor - 1).bit_length()
+    return shift << 32 | (((1 << shift) - divisor << 32) // divisor + 1)
+
+
+def _library_mode(device: torch.device) -> ExitStack:
+    stack = ExitStack()
+    stack.enter_context(torch.no_grad())
+    if torch.is_autocast_enabled(device.type):
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+    return stack
+
+
+class _Writer:
+    def __init__(self, runtime: Runtime) -> None:
+        self.scope: dict[str, Any] = {
+            "counts": counts,
+            "device": runtime.device,
+            "empty": runtime.empty,
+            "increment_version": torch.autograd.graph.increment_version,
+            "library_mode": _library_mode,
+            "magic": _magic,
+            "next_state": philox.next_state,
+            "runtime": runtime,
+            "index_flag": runtime.index_flag(),
+        }
+        self.bound: dict[str, str] = {}  # worked out once for each shape
+        self.converted: dict[str, str] = {}  # worked out on each call, before anything runs
+        self.buffers: dict[Buffer, str] = {}
+        self.steps: list[tuple[list[str], set[str]]] = []  # statements, and the tensors that they use
+        self.lines: list[str] = []
+        self.used: set[str] = set()
+
+    def constant(self, value: Any) -> str:
+        name = f"c{len(self.scope)}"
+        self.scope[name] = value
+        return name
+
+    def once(self, code: str) -> str:
+        return self.bound.setdefault(code, f"p{len(self.bound)}")
+
+    def sizes(self, sizes: tuple[Size, ...]) -> str:
+        return self.once(repr(sizes)) if any(isinstance(size, Sym) for size in sizes) else repr(sizes)
+
+    def tensor(self, buffer: Buffer, allocate: bool = True) -> str:
+        if isinstance(buffer, CallerMemory):
+            name = f"x{buffer.slot}"
+        elif buffer in self.buffers:
+            name = self.buffers[buffer]
+        else:
+            name = self.buffers[buffer] = f"t{len(self.buffers)}"
+            if allocate:
+                shape, strides = self.sizes(buffer.layout.shape), self.sizes(buffer.layout.strides)
+                self.lines.append(f"{name} = empty({shape}, {strides}, {self.constant(buffer.dtype)})")
+        self.used.add(name)
+        return name
+
+    def view(self, view: View, detach: bool = False) -> str:
+        name, layout, whole = self.tensor(view.buffer), view.layout, view.buffer.layout
+        theirs = isinstance(view.buffer, CallerMemory)
+        base = f"{name}.detach()" if theirs and detach else name
+        entries = zip((*layout.shape, *layout.strides, layout.offset), (*whole.shape, *whole.strides, 0))
+        if len(layout.shape) == len(whole.shape) and all(same(a, b) for a, b in entries):
+            return base
+        start = self.operand(layout.offset) + f" + {name}.storage_offset()" * theirs
+        return f"{base}.as_strided({self.sizes(layout.shape)}, {self.sizes(layout.strides)}, {start})"
+
+    def operand(self, operand: Any) -> str:
+        match operand:
+            case Buffer():
+                return self.tensor(operand)
+            case View():
+                return self.view(operand)
+            case Sym():
+                return self.once(repr(operand))
+            case Magic():
+                return self.once(f"magic({operand.divisor})")
+            case Service():
+                return "runtime.counters()" if operand.name == "counters" else operand.name
+            case Parameter():
+                code = f"complex(x{operand.slot}).{operand.part}"
+                if not operand.dtype.is_floating_point:
+                    code = f"(int(x{operand.slot}) + 2**63) % 2**64 - 2**63"
+                return self.converted.setdefault(code, f"n{len(self.converted)}")
+        return repr(operand) if type(operand) is int else self.constant(operand)
+
+    def call(self, function: str, operands: Iterable[Any], results: Sequence[Buffer] = ()) -> None:
+        code = f"{function}({', '.join([self.operand(operand) for operand in operands])})"
+        targets = "".join(f"{self.tensor(result, allocate=False)}, " for result in results)
+        self.finish(f"{targets}= {code}" if targets else code)
+
+    def finish(self, statement: str) -> None:
+        self.steps.append(([*self.lines, statement], self.used))
+        self.lines, self.used = [], set()
+
+    def body(self) -> list[str]:
+        """Each tensor is let go after the last step that uses it."""
+        last = {name: number for number, (_, used) in enumerate(self.steps) for name in sorted(used)}
+        dying: dict[int, list[str]] = {}
+        for name, number in last.items():
+            dying.setdefault(number, []).append(name)
+        lines = []
+        for number, (statements, _) in enumerate(self.steps):
+            lines += statements
+            if number in dying and number < len(self.steps) - 2:
+                lines.append(f"del {', '.join(dying[number])}")
+        return lines
+
+
+def generate(
+    graph: Graph, steps: Sequence[Loaded | Call], signature: Signature, runtime: Runtime
+) -> Callable[[Sequence[Any]], Run | None]:
+    """A function that gives the launcher for inputs like those it is given, or None if a guard fails."""
+    writer = _Writer(runtime)
+    for step in steps:
+        if isinstance(step, Call):
+            writer.lines.append("counts.library_calls += 1")
+            writer.call(writer.constant(step.function), step.arguments, step.results)
+            continue
+        for launch, kernel in step:
+            writer.call(
+                writer.once(f"{writer.constant(kernel)}.bind({launch.geometry.blocks})"), launch.operands
+            )
+    writer.finish(f"return [{', '.join([writer.view(view, detach=True) for view in graph.outputs])}]")
+
+    unpack = f"[{', '.join(f'x{slot}' for slot in range(len(signature.arguments)))}] = inputs"
+    start = [
+        unpack,
+        "if consume: inputs.clear()",
+        *(f"{name} = {code}" for code, name in writer.converted.items()),
+    ]
+    if graph.draws:
+        start.append(f"seed, offset, seed_tensor = next_state(device, {graph.draws})")
+    if written := sorted({effect.slot for effect in graph.effects if isinstance(effect, Write)}):
+        start.append(f"increment_version([{', '.join(f'x{slot}' for slot in written)}])")
+    body = writer.body()
+    if any(isinstance(step, Call) for step in steps):
+        body = ["with library_mode(device):", *(f"    {line}" for line in body)]
+    lines = [
+        "def bind(inputs):",
+        f"    {unpack}",
+        *(f"    {name} = {code}" for name, code in signature.definitions.items()),
+        *(f"    if not {condition}: return None" for condition in signature.guards.conditions),
+        *(f"    {name} = {code}" for code, name in writer.bound.items()),
+        "    def run(inputs, consume):",
+        *(f"        {line}" for line in (*start, *body)),
+        "    return run",
+    ]
+    exec(compile("\n".join(lines), "<fusionfe launcher>", "exec"), writer.scope)
+    return writer.scope.pop("bind")

@@ -1,0 +1,35 @@
+"""The way from a program and its inputs to something that runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusionfe.executor.kernels import load_best
+from fusionfe.executor.launcher import Run, generate
+from fusionfe.executor.nest import Nest
+from fusionfe.executor.plan.heuristics import unplannable
+from fusionfe.executor.runtime.interface import Runtime, Target
+from fusionfe.executor.segment import Segment, segment
+from fusionfe.executor.signature import Signature
+from fusionfe.ir.graph import Call, Graph
+from fusionfe.ir.lowering import lower
+from fusionfe.records.program import Program
+
+
+def segmented(program: Program, signature: Signature, target: Target) -> tuple[Graph, list[Segment]]:
+    graph = lower(program, signature.arguments, signature.number)
+    return graph, segment(graph, functools.partial(unplannable, target=target))
+
+
+def compile_program(
+    program: Program, signature: Signature, runtime: Runtime, target: Target
+) -> Callable[[Sequence[Any]], Run | None]:
+    """Compiles every kernel. The result checks the guards, and gives a launcher if they hold."""
+    graph, segments = segmented(program, signature, target)
+    steps = [segment.step for segment in segments]
+    kernels = iter(load_best([step for step in steps if isinstance(step, Nest)], runtime, target))
+    return generate(
+        graph, [step if isinstance(step, Call) else next(kernels) for step in steps], signature, runtime
+    )

@@ -1,0 +1,100 @@
+"""Keeps writes into the caller's memory from being seen by reads of the old value.
+
+Such a read is safe in an earlier step, or in the writing kernel by the thread that writes that element.
+If any is neither, the old value is copied first and all of its readers read the copy.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+
+from fusionfe.executor.nest import Nest, Store
+from fusionfe.ir.expr import Expr, Load, Reduced, walk
+from fusionfe.ir.graph import Argument, Call, View, Write
+from fusionfe.ir.index import Axis, at, offset
+from fusionfe.ir.layout import Buffer
+
+Step = Nest | Call
+
+
+def reads(step: Step) -> Iterable[Buffer]:
+    return step.reads if isinstance(step, Nest) else dict.fromkeys(view.buffer for view in step.views)
+
+
+def writes(step: Step) -> list[Buffer]:
+    if isinstance(step, Nest):
+        return [store.buffer for store in step.stores]
+    return list(step.results)
+
+
+def version(buffer: Argument | Write) -> tuple[int, Write | None]:
+    """The state of the caller's memory that an argument reads, or that a write destroys."""
+    return buffer.region, buffer.after
+
+
+def races(nest: Nest) -> list[Buffer]:
+    """The arguments that one thread might read after another has overwritten them."""
+    raced = []
+    for store in nest.stores:
+        write = store.buffer
+        if not isinstance(write, Write):
+            continue
+        elsewhere: set[Expr] = set()  # what other threads than the writer evaluate
+        if len(store.axes) < len(nest.axes):
+            others = [s.value for s in nest.stores if s.axes != store.axes]
+            elsewhere = set(walk([*others, *(e for e in nest.exprs if isinstance(e, Reduced))]))
+        for load in nest.loads:
+            if isinstance(load.buffer, Argument) and version(load.buffer) == version(write):
+                own = load.buffer.slot == write.slot and load.offset == store.offset
+                if not own or load in elsewhere:
+                    raced.append(load.buffer)
+    return raced
+
+
+def protect(steps: list[Step]) -> list[list[Step]]:
+    """For each step, what runs in its place: the copies that must come first, then the step itself."""
+    overwritten = set()
+    endangered: set[Buffer] = set()
+    for step in steps:
+        endangered.update(b for b in reads(step) if isinstance(b, Argument) and version(b) in overwritten)
+        endangered.update(races(step) if isinstance(step, Nest) else ())
+        overwritten.update(version(b) for b in writes(step) if isinstance(b, Write))
+
+    # A copy has the strides of its original, so readers keep their offsets.
+    copies: dict[Buffer, Buffer] = {}
+    waiting: dict[object, list[Buffer]] = {}
+    for buffer in dict.fromkeys(b for step in steps for b in reads(step) if b in endangered):
+        assert isinstance(buffer, Argument)
+        waiting.setdefault(version(buffer), []).append(buffer)
+    result = []
+    for step in steps:
+        due = [b for w in writes(step) if isinstance(w, Write) for b in waiting.get(version(w), ())]
+        copies.update({b: Buffer(b.dtype, b.layout.without_expansion()) for b in due})
+        result.append([*(_copy(b, copies[b]) for b in due), _redirected(step, copies)])
+    return result
+
+
+def _copy(source: Buffer, target: Buffer) -> Nest:
+    axes = [Axis(size) for size in target.layout.shape]
+    where = offset(map(at, axes), target.layout.strides)
+    store = Store(target, where, Load(source.dtype, source, where, ()))
+    return Nest(tuple(axis for axis in axes if axis in store.axes), (store,))
+
+
+def _redirected(step: Step, copies: dict[Buffer, Buffer]) -> Step:
+    if copies.keys().isdisjoint(reads(step)):
+        return step
+    if isinstance(step, Call):
+        moved = (
+            View(copies.get(a.buffer, a.buffer), a.layout) if isinstance(a, View) else a
+            for a in step.arguments
+        )
+        return dataclasses.replace(step, arguments=tuple(moved))
+
+    def replace(e: Expr) -> Expr:
+        return (
+            Load(e.dtype, copies[e.buffer], e.offset, e.mask)
+            if isinstance(e, Load) and e.buffer in copies
+            else e
+        )
+
+    return step.rewritten(step.axes, {}, replace)

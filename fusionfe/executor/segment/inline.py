@@ -1,0 +1,165 @@
+"""Turns each anchor and each effect into a nest of its own, by inlining down to the anchors below it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fusionfe.executor.nest import Nest, Store, memory_order
+from fusionfe.executor.segment.anchors import choose_anchors
+from fusionfe.ir.dag import post_order
+from fusionfe.ir.expr import Clamped, Expr, Field, Holds, Load, Mask, Op, Reduced, literal, rewrite, walk
+from fusionfe.ir.graph import Call, Formula, Graph, Map, Node, Part, Read, Reduce, Reindex, Stored
+from fusionfe.ir.index import Axis, Div, Index, Loaded, Mod, at, dimensions, offset, open_conditions
+from fusionfe.ir.layout import Buffer, Layout
+from fusionfe.ir.sizes import exact_quotient, value_of
+
+_Element = tuple[Node, tuple[Index, ...], Mask]
+
+
+@dataclass
+class _Inliner:
+    homes: dict[Node, Buffer] = field(default_factory=dict)
+
+    def element(self, node: Node, index: Sequence[Index]) -> Expr:
+        root: _Element = (node, tuple(index), ())
+        done: dict[_Element, Expr] = {}
+        stack = [root]
+        while stack:
+            result = done.get(stack[-1]) or self._step(stack[-1], done)
+            if isinstance(result, Expr):
+                done[stack.pop()] = result
+            else:
+                stack += result
+        return done[root]
+
+    def _step(self, element: _Element, done: dict[_Element, Expr]) -> Expr | list[_Element]:
+        """The element's expression, or the elements that it needs first."""
+        node, index, mask = element
+
+        def beside(operand: Node) -> _Element:
+            return (operand, index, mask) if operand.shape else (operand, (), ())
+
+        def load(buffer: Buffer, layout: Layout) -> Expr:
+            return Load(node.dtype, buffer, offset(index, layout.strides, layout.offset), mask)
+
+        if node in self.homes:
+            return load(self.homes[node], self.homes[node].layout)
+        if isinstance(node, Read):
+            return load(node.buffer, node.layout)
+        here = dict(zip(dimensions(node.shape), index))
+        if isinstance(node, Formula):
+            return rewrite([node.value], here)[node.value]
+        if isinstance(node, Map):
+            inputs = [beside(operand) for operand in node.inputs]
+            return [e for e in inputs if e not in done] or Op(
+                node.dtype, node.name, tuple(done[e] for e in inputs)
+            )
+
+        assert isinstance(node, Reindex)
+        if missing := [e for e in map(beside, node.gathered) if e not in done]:
+            return missing
+
+        def clamped(atom: Loaded) -> Loaded:
+            return Loaded(Clamped(torch.int64, done[beside(atom.value)], atom.extent, mask), atom.extent)
+
+        conditions = open_conditions(condition.substitute(here) for condition in node.mask)
+        branches = []
+        if conditions is not None:
+            inner = tuple(i.substitute(here, clamped) for i in node.index)
+            branches.append((node.source, inner, tuple(dict.fromkeys(mask + conditions))))
+        if conditions != () and node.otherwise:
+            branches.append(beside(node.otherwise))
+        if missing := [e for e in branches if e not in done]:
+            return missing
+        if conditions and node.otherwise:
+            return Op(node.dtype, "where", (Holds(torch.bool, conditions), *(done[e] for e in branches)))
+        return done[branches[0]] if branches else literal(0, node.dtype)
+
+
+def _nest(axes: list[Axis], kept: list[Axis], results: list[tuple[Expr, Buffer | None]]) -> Nest:
+    """A nest that stores each result over the `kept` axes, in its buffer or in a new temporary."""
+    live = [axis for axis in axes if axis.extent != 1]
+    stores = []
+    for value, buffer in results:
+        if buffer is None:
+            order = memory_order(live, [e for e in walk([value]) if isinstance(e, Load)])
+            dims = [kept.index(axis) for axis in order if axis in kept and axis in value.axes]
+            buffer = Buffer(value.dtype, Layout.dense(tuple(axis.extent for axis in kept), dims))
+        stores.append(
+            Store(buffer, offset(map(at, kept), buffer.layout.strides, buffer.layout.offset), value)
+        )
+    used = frozenset().union(*(store.axes for store in stores))
+    nest = Nest(tuple(axis for axis in live if axis in used or axis not in kept), tuple(stores))
+    while (split := _affine_split(nest)) is not None:
+        nest = split
+    return nest
+
+
+def _affine_split(nest: Nest) -> Nest | None:
+    """The nest with one axis split in two so that a division goes away, if there is such an axis."""
+    for atom in (atom for load in nest.loads for atom in load.offset.atoms()):
+        if isinstance(atom, Div | Mod):
+            for axis, c in atom.of.terms.items():
+                inner = exact_quotient(atom.by, c)
+                if not isinstance(axis, Axis) or inner is None or value_of(inner) <= 1:
+                    continue
+                outer = exact_quotient(axis.extent, inner)
+                if outer is not None and value_of(outer) > 1:
+                    high, low = Axis(outer), Axis(inner)
+                    axes = [new for old in nest.axes for new in ((high, low) if old is axis else (old,))]
+                    return nest.rewritten(axes, {axis: at(high) * inner + at(low)})
+    return None
+
+
+def initial_steps(graph: Graph) -> list[Nest | Call]:
+    """In an order in which they could run."""
+    effects = [e for e in graph.effects if isinstance(e, Call) or e.layout.numel != 0]
+    roots = [e.source for e in effects if not isinstance(e, Call)]
+    nodes = post_order(roots, lambda node: node.operands)
+    stored = {e.source: e for e in reversed(effects) if isinstance(e, Stored) and not e.sealed}
+    anchors = choose_anchors(nodes, roots, stored)
+    parts: dict[Node, list[Part]] = {}
+    for node in nodes:
+        if isinstance(node, Part):
+            parts.setdefault(node.state, []).append(node)
+
+    inliner = _Inliner()
+    steps: list[Nest | Call] = []
+    filled: set[Buffer] = set()
+
+    def add(node: Node, targets: Sequence[Buffer | None]) -> Nest:
+        shape = node.inputs[0].shape if isinstance(node, Reduce) else node.shape
+        axes = kept = [Axis(size) for size in shape]
+        index = [at(axis) for axis in axes]
+        values: list[Expr]
+        if isinstance(node, Reduce):
+            kept = [axis for dim, axis in enumerate(axes) if dim not in node.dims]
+            over = frozenset(axes[dim] for dim in node.dims if shape[dim] != 1)
+            state = Reduced(
+                node.dtype, node.kind, tuple(inliner.element(i, index) for i in node.inputs), over
+            )
+            values = [Field(part.dtype, state, part.name) for part in parts[node]]
+        else:
+            values = [inliner.element(node, index)]
+        nest = _nest(axes, kept, list(zip(values, targets)))
+        steps.append(nest)
+        filled.update(store.buffer for store in nest.stores)
+        return nest
+
+    seen: set[Node] = set()
+    for effect in effects:
+        if isinstance(effect, Call):
+            steps.append(effect)
+            continue
+        for node in post_order([effect.source], lambda node: () if node in seen else node.operands):
+            if node not in seen and (
+                isinstance(node, Reduce) or (node in anchors and node not in inliner.homes)
+            ):
+                results: Sequence[Node] = parts[node] if isinstance(node, Reduce) else [node]
+                nest = add(node, [stored.get(result) for result in results])
+                inliner.homes.update(zip(results, (store.buffer for store in nest.stores)))
+            seen.add(node)
+        if effect not in filled:
+            add(effect.source, [effect])
+    return steps

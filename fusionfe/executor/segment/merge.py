@@ -1,0 +1,107 @@
+"""Joins two nests into one, by splitting and pairing their axes until their common accesses agree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fusionfe.executor.nest import Access, Nest, traffic
+from fusionfe.ir.expr import Expr, Load
+from fusionfe.ir.graph import CallerMemory
+from fusionfe.ir.index import Axis, Index, at, flatten
+from fusionfe.ir.layout import Buffer
+from fusionfe.ir.sizes import Size, exact_quotient, same, value_of
+
+
+class Refusal(Exception):
+    """Why two steps cannot share a kernel, as a clause that can follow "because"."""
+
+
+@dataclass(frozen=True)
+class _Pairing:
+    mapping: dict[Axis, Index]  # the axes of both nests, in terms of the three lists below
+    common: tuple[Axis, ...]
+    left: tuple[Axis, ...]  # in the first nest alone
+    right: tuple[Axis, ...]
+
+    def aligned(self, first: Index, second: Index) -> _Pairing | None:
+        """A finer pairing under which the two offsets differ by a constant at most."""
+        pairing = self
+        while terms := (first.substitute(pairing.mapping) - second.substitute(pairing.mapping)).terms:
+            left = [axis for axis in pairing.left if axis in terms]
+            right = [axis for axis in pairing.right if axis in terms]
+            if not left or not right or len(left) + len(right) < len(terms):
+                return None
+            a, b = (min(side, key=lambda axis: abs(value_of(terms[axis]))) for side in (left, right))
+            if terms[a] != -terms[b]:
+                return None
+            if a.extent == b.extent:
+                joined = pairing._replaced(b, at(a), ())._replaced(a, at(a), ())
+                pairing = _Pairing(joined.mapping, (*joined.common, a), joined.left, joined.right)
+            elif finer := pairing._split(a, b.extent) or pairing._split(b, a.extent):
+                pairing = finer
+            else:
+                return None
+        return pairing
+
+    def _split(self, axis: Axis, inner: Size) -> _Pairing | None:
+        outer = exact_quotient(axis.extent, inner)
+        if outer is None or same(outer, 1):
+            return None
+        high, low = Axis(outer), Axis(inner)
+        return self._replaced(axis, at(high) * inner + at(low), (high, low))
+
+    def _replaced(self, axis: Axis, index: Index, by: tuple[Axis, ...]) -> _Pairing:
+        def swap(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+            return tuple(new for old in axes for new in (by if old is axis else (old,)))
+
+        mapping = {old: new.substitute({axis: index}) for old, new in self.mapping.items()}
+        if index != at(axis):
+            mapping[axis] = index
+        return _Pairing(mapping, self.common, swap(self.left), swap(self.right))
+
+
+def memory_of(buffer: Buffer) -> object:
+    """Equal for buffers that have the same address."""
+    return buffer.slot if isinstance(buffer, CallerMemory) else buffer
+
+
+def _links(first: Nest, second: Nest) -> Iterator[tuple[Access, Access]]:
+    """Accesses to the same memory: what flows from one nest to the other, then the rest by size."""
+    accesses: dict[object, Access] = {memory_of(a.buffer): a for a in first.accesses}
+    pairs = [(accesses[key], b) for b in second.accesses if (key := memory_of(b.buffer)) in accesses]
+    made = {store.buffer for store in first.stores}
+    return iter(sorted(pairs, key=lambda pair: (pair[1].buffer not in made, -traffic(pair[1]))))
+
+
+def _flat(axes: tuple[Axis, ...]) -> Index:
+    return flatten([at(axis) for axis in axes], [axis.extent for axis in axes])
+
+
+def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool]) -> Nest:
+    """`second` may read what `first` stores. Of those buffers, only the `needed` ones are still stored."""
+    pairing = _Pairing({}, (), first.order, second.order)
+    for a, b in _links(first, second):
+        if pairing.left and pairing.right:
+            pairing = pairing.aligned(a.offset, b.offset) or pairing
+    if pairing.left and pairing.right:
+        rest = pairing.aligned(_flat(pairing.left), _flat(pairing.right))
+        if rest is None:
+            raise Refusal("they loop over different shapes")
+        pairing = rest
+    if (pairing.left and second.reductions) or (pairing.right and first.reductions):
+        raise Refusal("a reduction would be repeated along the other's extra axes")
+
+    axes = pairing.left + pairing.right + pairing.common
+    first = first.rewritten(axes, pairing.mapping)
+    made = {store.buffer: store for store in first.stores}
+
+    def forward(e: Expr) -> Expr:
+        if not isinstance(e, Load) or e.buffer not in made:
+            return e
+        if e.offset != made[e.buffer].offset:
+            raise Refusal("a result is read at other positions than those at which it is made")
+        return made[e.buffer].value
+
+    second = second.rewritten(axes, pairing.mapping, forward)
+    return Nest(axes, (*(store for store in first.stores if needed(store.buffer)), *second.stores))

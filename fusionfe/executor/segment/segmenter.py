@@ -1,0 +1,191 @@
+"""Merges nests, the most rewarding pair first, while a plan exists for the result and time is saved."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fusionfe.executor.nest import Nest, Store, points, traffic
+from fusionfe.executor.segment.anchors import COSTLY
+from fusionfe.executor.segment.hazards import Step, protect, races, reads, version, writes
+from fusionfe.executor.segment.inline import initial_steps
+from fusionfe.executor.segment.merge import Refusal, memory_of, merge
+from fusionfe.executor.segment.order import Group, arrange, between, contract
+from fusionfe.ir.graph import Argument, Call, Graph, Stored, Write
+from fusionfe.ir.layout import Buffer
+
+_LAUNCH_BYTES = 8 << 20  # A launch costs about as much time as moving this.
+_SCATTER_PENALTY = 4
+_MOST_BUFFERS = 64
+_MOST_EXPRESSIONS = 800
+_NEIGHBOURS = 4  # How many of a buffer's other users are tried as partners, on each side.
+
+
+@dataclass(frozen=True)
+class Segment:
+    step: Step
+    cuts: tuple[tuple[int, str], ...]  # earlier segments that share memory with it, and why they stay apart
+
+
+def _cost(nest: Nest) -> int:
+    """Time, counted in bytes. Only a kernel without reductions can transpose its loads in tiles."""
+    scattered = [
+        a for a in nest.accesses if (nest.reductions or isinstance(a, Store)) and nest.is_transposed(a)
+    ]
+    return _LAUNCH_BYTES + nest.nbytes + (_SCATTER_PENALTY - 1) * sum(map(traffic, scattered))
+
+
+def _footprint(step: Step) -> dict[object, int]:
+    """Bytes touched, by address."""
+    if isinstance(step, Call):
+        return {memory_of(buffer): buffer.nbytes for buffer in (*reads(step), *writes(step))}
+    stored = {memory_of(store.buffer): traffic(store) for store in step.stores}
+    return stored | {memory_of(buffer): count for buffer, count in step.reads.items()}
+
+
+class _Segmenter:
+    def __init__(self, graph: Graph, unplannable: Callable[[Nest], str | None]) -> None:
+        self.unplannable = unplannable
+        self.returned = {view.buffer for view in graph.outputs}
+        self.groups = [Group(step, position) for position, step in enumerate(initial_steps(graph))]
+        self.readers: dict[Buffer, dict[Group, None]] = {}
+        self.users: dict[object, dict[Group, int]] = {}
+        self.queue: list[tuple[int, int, Group, Group]] = []
+        self.serials = itertools.count()
+        self.refusals: list[tuple[Group, Group, str]] = []
+        for group in self.groups:
+            self._enter(group)
+        self._connect()
+
+    def _enter(self, group: Group) -> None:
+        for buffer in reads(group.step):
+            self.readers.setdefault(buffer, {})[group] = None
+        for memory, count in _footprint(group.step).items():
+            self.users.setdefault(memory, {})[group] = count
+
+    def _leave(self, group: Group) -> None:
+        for buffer in reads(group.step):
+            del self.readers[buffer][group]
+        for memory in _footprint(group.step):
+            del self.users[memory][group]
+
+    def _connect(self) -> None:
+        makers = {buffer: group for group in self.groups for buffer in writes(group.step)}
+        for group in self.groups:
+            for buffer in (*reads(group.step), *writes(group.step)):
+                source = buffer.after if isinstance(buffer, Argument | Write) else buffer
+                if source in makers:
+                    makers[source].precede(group)
+        # Library calls keep their order, since some draw from torch's generator.
+        for call, following in itertools.pairwise(g for g in self.groups if isinstance(g.step, Call)):
+            call.precede(following)
+
+        # Readers of old values go first wherever they can. `protect` serves the others.
+        writers = {version(buffer): group for buffer, group in makers.items() if isinstance(buffer, Write)}
+        arrange(self.groups, set(writers.values()).__contains__)
+        for buffer, readers in self.readers.items():
+            if isinstance(buffer, Argument) and (writer := writers.get(version(buffer))):
+                for reader in readers:
+                    if reader.position < writer.position:
+                        reader.precede(writer)
+
+    def _partners(self, group: Group) -> Iterator[tuple[Group, int]]:
+        """Nearby users of the same memory, with the bytes that they have in common."""
+        common: dict[Group, int] = {}
+        for memory, count in _footprint(group.step).items():
+            users = self.users[memory]
+            nearest = heapq.nsmallest(
+                2 * _NEIGHBOURS + 1, users, key=lambda g: abs(g.position - group.position)
+            )
+            for other in nearest:
+                if other is not group:
+                    common[other] = common.get(other, 0) + min(count, users[other])
+        return iter(common.items())
+
+    def _propose(self, group: Group, only_earlier: bool) -> None:
+        for other, count in self._partners(group):
+            if other.position < group.position or not only_earlier:
+                heapq.heappush(self.queue, (-count, next(self.serials), other, group))
+
+    def _merged(self, first: Group, second: Group, common: int) -> Nest:
+        a, b = first.step, second.step
+        if isinstance(a, Call) or isinstance(b, Call):
+            raise Refusal("one of them is a library call")
+        made = set(writes(a))
+        flows = [buffer for buffer in b.reads if buffer in made]
+        if any(isinstance(buffer, Stored) and buffer.sealed for buffer in flows):
+            raise Refusal("segment_set asks for a cut")
+        if any(isinstance(x, Argument | Write) and x.after in made for x in (*b.reads, *writes(b))):
+            raise Refusal("a write to an input must finish before that memory is used again")
+        if not flows and 8 * common < min(a.nbytes, b.nbytes) - _LAUNCH_BYTES:
+            raise Refusal("they share little memory")
+        if len(a.reads) + len(a.stores) + len(b.reads) + len(b.stores) > _MOST_BUFFERS or (
+            len(a.exprs) + len(b.exprs) > _MOST_EXPRESSIONS
+        ):
+            raise Refusal("the kernel would be too large")
+        between(first, second)
+
+        def needed(buffer: Buffer) -> bool:
+            outside = any(reader is not second for reader in self.readers.get(buffer, ()))
+            return outside or buffer in self.returned or isinstance(buffer, Write)
+
+        nest = merge(a, b, needed)
+        for small in (a, b):
+            repeated = len(small.axes) > 0 and 4 * points(small.axes) <= points(nest.axes)
+            once_a_group = any(
+                points(r.over) * points(small.axes) <= points(nest.axes) for r in nest.reductions
+            )
+            if repeated and not once_a_group and small.instructions >= COSTLY and nest.nbytes > _LAUNCH_BYTES:
+                raise Refusal("a costly value would be computed again for each element of its broadcast")
+        if races(nest):
+            raise Refusal("a thread would overwrite an input that another still reads")
+        if reason := self.unplannable(nest):
+            raise Refusal(reason)
+        if _cost(nest) >= _cost(a) + _cost(b):
+            raise Refusal("they walk memory in different orders")
+        return nest
+
+    def run(self) -> list[Segment]:
+        for group in self.groups:
+            self._propose(group, only_earlier=True)
+        while self.queue:
+            saving, _, first, second = heapq.heappop(self.queue)
+            if first.merged_into or second.merged_into:
+                continue
+            if first.position > second.position:
+                first, second = second, first
+            try:
+                nest = self._merged(first, second, -saving)
+            except Refusal as refusal:
+                self.refusals.append((first, second, str(refusal)))
+                continue
+            self._leave(first)
+            self._leave(second)
+            group = contract(first, second, nest)
+            self.groups.append(group)
+            self._enter(group)
+            self._propose(group, only_earlier=False)
+        return self._segments()
+
+    def _segments(self) -> list[Segment]:
+        groups = sorted((group for group in self.groups if not group.merged_into), key=lambda g: g.position)
+        reasons: dict[Group, dict[Group, str]] = {group: {} for group in groups}
+        for first, second, reason in self.refusals:
+            if not first.merged_into and not second.merged_into:
+                first, second = sorted((first, second), key=lambda group: group.position)
+                reasons[second][first] = reason
+        segments: list[Segment] = []
+        numbers: dict[Group, int] = {}
+        for group, (*copies, step) in zip(groups, protect([group.step for group in groups])):
+            cuts = [(numbers[other], reason) for other, reason in reasons[group].items()]
+            for copy in copies:
+                cuts.append((len(segments), "an input's old value must be saved before it is overwritten"))
+                segments.append(Segment(copy, ()))
+            numbers[group] = len(segments)
+            segments.append(Segment(step, tuple(sorted(cuts))))
+        return segments
+
+
+def segment(graph: Graph, unplannable: Callable[[Nest], str | None]) -> list[Segment]:
+    """`unplannable` says why no plan exists for a nest, if none does."""
+    return _Segmenter(graph, unplannable).run()

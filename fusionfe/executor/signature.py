@@ -1,0 +1,151 @@
+"""What compiled code may assume of a call's inputs: their layouts, as ints or symbols, and their overlaps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusionfe.ir.graph import Argument
+from fusionfe.ir.layout import VECTOR_BYTES, Layout
+from fusionfe.ir.sizes import Guards, Size
+from fusionfe.ir.views import VIEWS
+from fusionfe.records.program import Program, Ref
+
+LITERAL_SHAPES = 3
+"""So many shapes of a program get kernels with literal sizes. Later ones share kernels that take sizes."""
+
+Overlaps = tuple[tuple[int, int, int], ...]
+"""For each input that shares memory with a written one: its slot, its region, and the first slot just like it."""
+
+
+def written_slots(program: Program) -> frozenset[int]:
+    """The inputs that the program may write: whether a reshape is a view depends on the strides."""
+    roots: dict[Ref, int | None] = dict(program.input_positions)
+    slots = set()
+    for record in program.records:
+        if record.op in VIEWS:
+            roots[record.results[0]] = roots.get(record.args[0])
+        elif record.op in ("copy_to", "add_output"):
+            slots.add(roots.get(record.args[0 if record.op == "copy_to" else 1]))
+    return frozenset(slot for slot in slots if slot is not None)
+
+
+def in_memory(x: Any, device: torch.device) -> bool:
+    """Otherwise it is passed by value: a number, or a 0-d CPU tensor beside tensors on another device."""
+    return isinstance(x, torch.Tensor) and x.device == device
+
+
+def overlap_finder(
+    inputs: Sequence[Any], device: torch.device, written: frozenset[int]
+) -> Callable[[Sequence[Any]], Overlaps]:
+    """For all calls whose inputs have these sizes and strides."""
+    tensors = {slot: x for slot, x in enumerate(inputs) if in_memory(x, device) and x.numel()}
+    spans = [(slot, int(Layout(tuple(x.shape), x.stride()).span) * x.itemsize) for slot, x in tensors.items()]
+    kinds = {slot: (x.dtype, x.shape, x.stride()) for slot, x in tensors.items()}
+
+    def overlaps(inputs: Sequence[Any]) -> Overlaps:
+        groups: list[list[tuple[int, int]]] = []
+        end = 0
+        for start, nbytes, slot in sorted(
+            [(inputs[slot].data_ptr(), nbytes, slot) for slot, nbytes in spans]
+        ):
+            if start >= end:
+                groups.append([])
+            groups[-1].append((slot, start))
+            end = max(end, start + nbytes)
+        if len(groups) == len(spans):
+            return ()
+        found = []
+        for group in map(sorted, groups):
+            if len(group) > 1 and not written.isdisjoint(slot for slot, _ in group):
+                twins: dict[object, int] = {}
+                found += [
+                    (slot, group[0][0], twins.setdefault((at, kinds[slot]), slot)) for slot, at in group
+                ]
+        return tuple(sorted(found))
+
+    return overlaps if written and len(spans) > 1 and device.type != "meta" else lambda inputs: ()
+
+
+def is_aligned(x: torch.Tensor) -> bool:
+    return (x.storage_offset() * x.itemsize if x.is_meta else x.data_ptr()) % VECTOR_BYTES == 0
+
+
+History = list[dict[str, int]]
+"""The sizes, strides and numbers of each call that was compiled for, by the code that reads them."""
+
+
+class Signature:
+    """Guards are Python over `x0`, `x1`... for the inputs, and over the symbols of `definitions`."""
+
+    def __init__(
+        self, inputs: Sequence[Any], device: torch.device, overlaps: Overlaps, history: History
+    ) -> None:
+        self.guards = Guards()
+        self.definitions: dict[str, str] = {}
+        self.seen: dict[str, int] = {}
+        self.numbers: set[int] = set()  # slots whose values the guards look at
+        self._inputs, self._history = inputs, history
+        self._symbols: dict[tuple[int | None, ...], Size] = {}
+
+        tensors = {slot: x for slot, x in enumerate(inputs) if in_memory(x, device)}
+        # Sizes along which memory is contiguous come first, since they decide how wide vectors can be.
+        for slot, x in tensors.items():
+            for dim in (dim for dim in range(x.ndim) if x.stride(dim) == 1):
+                self._size(f"x{slot}.shape[{dim}]", x.shape[dim], is_pitch=True)
+        shared = {slot: (region, twin) for slot, region, twin in overlaps}
+        self.arguments: list[Argument | None] = [None] * len(inputs)
+        for slot, x in tensors.items():
+            region, twin = shared.get(slot, (slot, slot))
+            aligned_to = VECTOR_BYTES if is_aligned(x) else x.itemsize
+            argument = Argument(x.dtype, self._layout(slot, x), slot, region, aligned_to)
+            self.arguments[slot] = argument if twin == slot else self.arguments[twin]
+
+    def _layout(self, slot: int, x: torch.Tensor) -> Layout:
+        shape = tuple(self._size(f"x{slot}.shape[{dim}]", size) for dim, size in enumerate(x.shape))
+        strides: list[Size] = [0] * x.ndim
+        dense: Size = 1
+        dense_now = 1
+        for dim in sorted(range(x.ndim), key=lambda dim: (x.stride(dim), x.shape[dim] > 1)):
+            code, stride = f"x{slot}.stride({dim})", x.stride(dim)
+            if x.shape[dim] == 1:
+                strides[dim] = dense if stride else 0  # It means nothing, so nothing guards it.
+                continue
+            if stride == dense_now:
+                strides[dim] = dense
+                self.guards.add(f"{code} == {dense}")
+            else:
+                strides[dim] = self._size(code, stride, is_pitch=True)
+            if stride:
+                dense, dense_now = strides[dim] * shape[dim], stride * x.shape[dim]
+        return Layout(shape, tuple(strides))
+
+    def _size(self, code: str, value: int, is_pitch: bool = False) -> Size:
+        """Sizes that have always been equal share a symbol, which has their power of two factored out."""
+        self.seen[code] = value
+        past = tuple(seen.get(code) for seen in self._history)
+        size: Size = value
+        if value > 1 and len(past) >= LITERAL_SHAPES and any(old != value for old in past):
+            if (*past, value) not in self._symbols:
+                factor = 8 if is_pitch and value % 8 == 0 else math.gcd(8, value, *(old or 0 for old in past))
+                name = f"s{len(self._symbols)}"
+                self.definitions[name] = f"{code} // {factor}"
+                self._symbols[*past, value] = self.guards.symbol(name, value // factor) * factor
+                self.guards.add(f"{code} > 1")
+                if is_pitch and factor < 8:
+                    self.guards.add(f"{code} % 8 != 0")
+            size = self._symbols[*past, value]
+        self.guards.add(f"{code} == {size}")
+        return size
+
+    def number(self, slot: int) -> Any:
+        """The value of a scalar input on which a shape, or a library call, depends."""
+        value = self._inputs[slot]
+        self.numbers.add(slot)
+        if isinstance(value, bool | float | complex):
+            self.guards.add(f"repr(x{slot}) == {repr(value)!r}")
+            return value
+        return self._size(f"x{slot}", int(value))

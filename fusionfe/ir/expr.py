@@ -1,0 +1,218 @@
+"""Scalar expressions: one element of a tensor, as a function of axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from fusionfe.ir.dag import Interned, post_order
+from fusionfe.ir.index import Axis, Index, Loaded
+from fusionfe.ir.layout import Buffer
+from fusionfe.ir.sizes import Size
+from fusionfe.records.dtypes import Number, convert_number
+
+Mask = tuple[Index, ...]
+"""Conditions `index >= 0` that must all hold."""
+
+Rename = Callable[["Expr"], "Expr"]
+Move = Callable[[Index], Index]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr(metaclass=Interned):
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        # Operands exist already, so filling this cache now keeps it from recursing later.
+        _ = self.axes
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+    @cached_property
+    def operands(self) -> tuple[Expr, ...]:
+        """The arguments, and the loaded values inside the indices."""
+        loaded = (a.value for index in self.indices for a in index.atoms() if isinstance(a, Loaded))
+        return (*self.arguments, *loaded)
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        """What the value varies with."""
+        own = frozenset(a for index in self.indices for a in index.atoms() if isinstance(a, Axis))
+        return own.union(*(operand.axes for operand in self.operands))
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return self
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Literal(Expr):
+    value: Number
+    text: str  # tells -0.0 from 0.0
+
+
+def literal(value: Number, dtype: torch.dtype) -> Literal:
+    value = convert_number(value, dtype)
+    return Literal(dtype, value, repr(value))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Parameter(Expr):
+    """The number passed as input `slot`, or its "real" or "imag" part."""
+
+    slot: int
+    part: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GeneratorState(Expr):
+    """The "seed" or "offset" that this call took from torch's generator."""
+
+    field: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Position(Expr):
+    """An index as a value."""
+
+    index: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return Position(self.dtype, move(self.index))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Holds(Expr):
+    mask: Mask
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.mask
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return Holds(self.dtype, tuple(map(move, self.mask)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    """An element of a buffer. Where the mask fails nothing is read, and the value does not matter."""
+
+    buffer: Buffer
+    offset: Index
+    mask: Mask
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.offset, *self.mask)
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return Load(self.dtype, self.buffer, move(self.offset), tuple(map(move, self.mask)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clamped(Expr):
+    """A user's index forced into `range(extent)`. One outside it, where the mask holds, is reported."""
+
+    value: Expr
+    extent: Size
+    mask: Mask
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.mask
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return Clamped(self.dtype, rename(self.value), self.extent, tuple(map(move, self.mask)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op(Expr):
+    """An op of the element-wise table, "cast", or a random draw of (seed, offset, block, word)."""
+
+    name: str
+    inputs: tuple[Expr, ...]
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return self.inputs
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return Op(self.dtype, self.name, tuple(map(rename, self.inputs)))
+
+
+DRAWS = ("uniform", "normal")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduced(Expr):
+    """The state of a reduction over the axes of `over`. Only a `Field` reads it."""
+
+    kind: str
+    inputs: tuple[Expr, ...]
+    over: frozenset[Axis]
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return self.inputs
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(value.axes for value in self.inputs)) - self.over
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        moved = (move(Index({axis: 1})) for axis in self.over)
+        over = frozenset(a for index in moved for a in index.atoms() if isinstance(a, Axis))
+        return Reduced(self.dtype, self.kind, tuple(map(rename, self.inputs)), over)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Field(Expr):
+    state: Expr
+    name: str
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return (self.state,)
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return Field(self.dtype, rename(self.state), self.name)
+
+
+def walk(roots: Iterable[Expr], stop: Callable[[Expr], Any] = lambda _: False) -> list[Expr]:
+    """Operands first. Where `stop` holds, the expression is listed and its operands are not."""
+    return post_order(roots, lambda e: () if stop(e) else e.operands)
+
+
+def rewrite(
+    roots: Iterable[Expr], axes: Mapping[Axis, Index], replace: Callable[[Expr], Expr] = lambda e: e
+) -> dict[Expr, Expr]:
+    """Old to new, for all under `roots`: substitutes the axes, then offers each result to `replace`."""
+    new: dict[Expr, Expr] = {}
+
+    def loaded(atom: Loaded) -> Loaded:
+        return Loaded(new[atom.value], atom.extent)
+
+    for e in walk(roots):
+        unchanged = e.axes.isdisjoint(axes) and all(new[operand] is operand for operand in e.operands)
+        if unchanged and not isinstance(e, Reduced):
+            new[e] = replace(e)
+        else:
+            new[e] = replace(e.rebuild(new.__getitem__, lambda index: index.substitute(axes, loaded)))
+    return new

@@ -1,0 +1,159 @@
+"""Tensors as eager PyTorch has them, views on storages that can be written, kept as pure nodes and effects."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fusionfe.ir import nodes
+from fusionfe.ir.graph import Argument, Call, Node, Read, Stored, View, Write
+from fusionfe.ir.layout import Buffer, Layout
+from fusionfe.ir.sizes import Shape, Sym, value_of
+from fusionfe.records.layout import overlaps_itself
+
+
+@dataclass(eq=False)
+class Storage:
+    """Its contents are in a buffer, or are a node that lies at `layout`. That node may be wider than `dtype`."""
+
+    dtype: torch.dtype
+    layout: Layout
+    contents: Buffer | Node
+
+
+@dataclass(frozen=True)
+class Value:
+    storage: Storage
+    layout: Layout
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    def through(self, layout: Layout) -> Value:
+        return Value(self.storage, layout)
+
+
+def fresh(contents: Buffer | Node, dtype: torch.dtype, layout: Layout) -> Value:
+    return Value(Storage(dtype, layout, contents), layout)
+
+
+@dataclass
+class _Region:
+    """Inputs that may overlap, since the latest write to any of them."""
+
+    write: Write
+    arguments: dict[Storage, Argument] = field(default_factory=dict)  # those that have been read since
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.effects: dict[Stored | Write | Call, None] = {}
+        self._regions: dict[int, _Region] = {}
+        self._stored: dict[tuple[Node, Layout], Stored] = {}
+        self._owners: dict[Stored, object] = {}
+
+    def _buffer(self, storage: Storage, buffer: Buffer) -> Buffer:
+        """The buffer as it is now: an argument may have been written since it came."""
+        if not isinstance(buffer, Argument) or buffer.region not in self._regions:
+            return buffer
+        region = self._regions[buffer.region]
+        now = Argument(
+            buffer.dtype, buffer.layout, buffer.slot, buffer.region, buffer.aligned_to, region.write
+        )
+        return region.arguments.setdefault(storage, now)
+
+    def read(self, value: Value) -> Node:
+        storage, contents = value.storage, value.storage.contents
+        if isinstance(contents, Node):
+            return nodes.viewed(contents, storage.layout, value.layout)
+        if isinstance(contents, Argument) and contents.region in self._regions:
+            write = self._regions[contents.region].write
+            covers = write.layout.numel == storage.layout.span == write.layout.span
+            if write.slot == contents.slot and (covers or write.layout.matches(value.layout)):
+                return nodes.viewed(write.source, write.layout, value.layout)
+        # Otherwise the write, if there is one, finishes first, and this reads the memory again.
+        return Read(storage.dtype, value.shape, self._buffer(storage, contents), value.layout)
+
+    def write(self, dest: Value, source: Node) -> None:
+        """`source` has the shape of `dest`, or broadcasts to it."""
+        storage, layout, contents = dest.storage, dest.layout, dest.storage.contents
+        _refuse_overlap(layout)
+        if layout.numel == 0:
+            return
+        source = nodes.broadcast(nodes.cast(source, storage.dtype), layout.shape)
+        if not isinstance(contents, Argument):
+            place = Layout.dense(storage.layout.shape, storage.layout.moving_dims())
+            if storage.layout.span != place.span:
+                raise NotImplementedError("copy_to cannot write into a library result that has gaps")
+            old = nodes.cast(self.read(Value(storage, storage.layout)), storage.dtype)
+            storage.contents = nodes.overwritten(old, storage.layout, layout, source)
+            return
+        previous = None
+        if region := self._regions.get(contents.region):
+            previous = region.write
+            if not region.arguments and previous.slot == contents.slot and previous.layout.matches(layout):
+                del self.effects[previous]  # Nothing has read it from memory, and nothing of it is left.
+                previous = previous.after
+        write = Write(
+            storage.dtype, layout, contents.slot, contents.region, contents.aligned_to, source, previous
+        )
+        self.effects[write] = None
+        self._regions[contents.region] = _Region(write)
+
+    def seal(self, node: Node, layout: Layout) -> Node:
+        """The same values, which a kernel must store before another reads them."""
+        stored = Stored(node.dtype, layout, node, sealed=True)
+        self.effects[stored] = None
+        return Read(node.dtype, node.shape, stored, layout)
+
+    def expose(self, value: Value, whole: bool = False, owner: object = None) -> View:
+        """The value in memory, with its own strides. Different owners get different memory."""
+        storage, layout = value.storage, value.layout
+        if isinstance(storage.contents, Buffer):
+            return View(self._buffer(storage, storage.contents), layout)
+        part = layout.without_expansion()
+        source = nodes.cast(storage.contents, storage.dtype)
+        if whole or part.numel == storage.layout.numel or (source, storage.layout) in self._stored:
+            return View(self._store(source, storage.layout, owner), layout)
+        source = nodes.cast(self.read(value.through(part)), storage.dtype)
+        return View(
+            self._store(source, Layout(part.shape, part.strides), owner), Layout(layout.shape, layout.strides)
+        )
+
+    def _store(self, source: Node, layout: Layout, owner: object) -> Stored:
+        stored = self._stored.get((source, layout))
+        if (
+            isinstance(source, Read)
+            and isinstance(source.buffer, Stored)
+            and source.layout == layout == source.buffer.layout
+        ):
+            stored = stored or source.buffer
+        if stored is None or (owner is not None and self._owners.setdefault(stored, owner) is not owner):
+            stored = self._stored[source, layout] = Stored(source.dtype, layout, source)
+            self.effects[stored] = None
+            if owner is not None:
+                self._owners[stored] = owner
+        return stored
+
+    def outputs(self, values: Sequence[Value]) -> tuple[View, ...]:
+        """Values that share a storage share memory, and no others do."""
+        sharing = Counter(value.storage for value in dict.fromkeys(values))
+        views = {v: self.expose(v, sharing[v.storage] > 1, v.storage) for v in dict.fromkeys(values)}
+        return tuple(views[value] for value in values)
+
+
+def _refuse_overlap(layout: Layout) -> None:
+    reach: int | Sym = 1
+    nested = not any(map(layout.is_expanded, range(len(layout.shape))))
+    for dim in reversed(layout.moving_dims()):
+        nested = nested and layout.strides[dim] >= reach
+        reach = reach + (layout.shape[dim] - 1) * layout.strides[dim]
+    if not nested and overlaps_itself(list(map(int, layout.shape)), list(map(int, layout.strides))):
+        sizes, strides = (list(map(value_of, entries)) for entries in (layout.shape, layout.strides))
+        raise RuntimeError(
+            f"cannot write to a tensor whose elements overlap: sizes {sizes}, strides {strides}"
+        )
