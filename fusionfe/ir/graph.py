@@ -138,55 +138,6 @@ class View:
 
 
 @dataclass(eq=False)
-class CallerMemory(Buffer):
-    """The tensor passed as input `slot`. Inputs that may overlap have the same `region`."""
-
-    slot: int
-    region: int
-    aligned_to: int
-
-    @property
-    def alignment(self) -> int:
-        return self.aligned_to
-
-
-@dataclass(eq=False)
-class Argument(CallerMemory):
-    """An input, as it is once the write `after` has finished."""
-
-    after: Write | None = None
-
-
-@dataclass(eq=False)
-class Write(CallerMemory):
-    """An effect: `source` goes into an input, through `layout`, replacing what `after` left."""
-
-    source: Node
-    after: Write | None
-
-
-@dataclass(eq=False)
-class Stored(Buffer):
-    """An effect: `source` goes into fresh memory. No kernel both writes and reads a `sealed` one."""
-
-    source: Node
-    sealed: bool = False
-
-
-@dataclass(frozen=True)
-class View:
-    buffer: Buffer
-    layout: Layout
-
-
-@dataclass(frozen=True)
-class HostScalar:
-    """A number that the host works out from each call's inputs."""
-
-    compute: Callable[[Any], Any]
-
-
-@dataclass(eq=False)
 class Call:
     """An effect: `function(*arguments)` runs in ATen and returns the flat list of `results`."""
 
