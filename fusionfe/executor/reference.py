@@ -30,7 +30,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def run_reference(program: Program, inputs: Sequence[Any], device: torch.device) -> list[Tensor]:
     """Runs `program` on inputs that `check_inputs` has accepted. If it raises, they are as they were."""
-    evaluator = _Evaluator(program, inputs, device)
+    evaluator = Evaluator(program, inputs, device)
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             return evaluator.run()
@@ -40,7 +40,7 @@ def run_reference(program: Program, inputs: Sequence[Any], device: torch.device)
         raise
 
 
-class _Evaluator:
+class Evaluator:
     """Scalars are held as 0-d CPU tensors."""
 
     def __init__(self, program: Program, inputs: Sequence[Any], device: torch.device) -> None:
