@@ -70,6 +70,10 @@ class Adder:
         self.members = {reduction: states.members[reduction] for reduction in reductions}
         self.state = state
         text = states.text
+        for member in (m for r, m in self.members.items() if r.kind == "moments" and states.per_lane):
+            # Lanes count alike. Saying so leaves one count and one reciprocal for all of them.
+            same_count = f"{state}[k].{member}.count = {state}[0].{member}.count;"
+            text.line(f"UNROLL for (int k = 1; k < {scope.frame.width}; k++) {same_count}")
         self.arrays = {r: [text.fresh("y") for _ in r.inputs] for r in reductions if not states.per_lane}
         for reduction, arrays in self.arrays.items():
             for value, array in zip(reduction.inputs, arrays):

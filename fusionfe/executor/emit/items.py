@@ -24,6 +24,12 @@ class Items:
     stretch: Stretch
     packs: dict[Expr, str] = field(default_factory=dict)  # code for the place where item `i` keeps a value
     filled: set[Expr] = field(default_factory=set)
+    in_flight: int = 0  # batches of asynchronous copies that nothing has waited for
+
+    @property
+    def _batch(self) -> int:
+        count, batch = self.stretch.count, self.geometry.plan.batch
+        return min(batch, count) if isinstance(count, int) else batch
 
     def scope(self, outer: Values) -> Values:
         return outer.inner(self.geometry.edge_frame if self.stretch.is_edge else None)
@@ -42,13 +48,14 @@ class Items:
             step = plan.along * (plan.split if geometry.work.over else 1)
             skipped = f"({stretch.first} + i)" if stretch.first else "i"
             text.line(f"const {index} j = first + {skipped} * {step};")
-            end = stretch.first + stretch.count
-            literal = isinstance(end, int) and isinstance(geometry.swept.extent, int)
-            last = end * step if geometry.work.over else geometry.split * geometry.items * step
-            if geometry.peel is not None:
-                conditions.append("j < packs")
-            elif partial or not literal or last > geometry.swept.extent:
-                conditions.append(f"j < {text.size(geometry.swept.extent)}")
+            limit = "packs" if geometry.peel is not None else text.size(geometry.swept.extent)
+            certain = geometry.certain_items - stretch.first
+            if partial or not isinstance(stretch.count, int) or certain <= 0:
+                conditions.append(f"j < {limit}")
+            elif certain < stretch.count:
+                conditions.append(
+                    f"(i < {certain} || j < {limit})" if stretch.home != "memory" else f"j < {limit}"
+                )
         with text.block(f"if ({' && '.join(conditions)})" if conditions else None):
             yield self.scope(outer)
 
@@ -82,15 +89,24 @@ class Items:
         """Starts all these loads, for all items."""
         if not loads:
             return
-        text = outer.text
-        with text.block(f"UNROLL for (int i = 0; i < {self.stretch.count}; i++)"), self.item(outer) as scope:
-            for load in loads:
-                assert isinstance(load, Load)
-                if in_registers or self.stretch.home == "registers":
-                    text.line(f"{self.packs[load]} = {scope.load_pack(load, self._hint(load, True))};")
-                else:
-                    address = scope.address(load, scope.varies(load))
-                    text.line(f"copy_pack_async(&{self.packs[load]}, {address});")
+        text, count = outer.text, int(self.stretch.count)
+        copies = not in_registers and self.stretch.home == "shared"
+        with text.block(f"UNROLL for (int i = 0; i < {count}; i++)"):
+            with self.item(outer) as scope:
+                for load in loads:
+                    assert isinstance(load, Load)
+                    hint = self._hint(load, is_last=True)
+                    if copies:
+                        function = f"copy_pack_async{'<LAST_USE>' * (hint == 'LAST_USE')}"
+                        text.line(
+                            f"{function}(&{self.packs[load]}, {scope.address(load, scope.varies(load))});"
+                        )
+                    else:
+                        text.line(f"{self.packs[load]} = {scope.load_pack(load, hint)};")
+            if copies and self.geometry.plan.stages < 2:
+                # Copies arrive in batches, so that work on the first overlaps with the flight of the others.
+                text.line(f"if ((i + 1) % {self._batch} == 0 || i == {count - 1}) commit_copies();")
+                self.in_flight = -(-count // self._batch)
         self.filled.update(loads)
 
     def _hint(self, load: Load, is_last: bool) -> str:
@@ -114,11 +130,11 @@ class Items:
         loads = [
             e for e in exprs if isinstance(e, Load) and e in geometry.work.large and e not in self.filled
         ]
-        batch = min(geometry.plan.batch, count) if isinstance(count, int) else geometry.plan.batch
+        batch, in_flight, self.in_flight = self._batch, self.in_flight, 0
         # Arrays of registers need constant indices.
         unrolled = self.stretch.home == "registers" or bool(geometry.plan.stages)
         unrolled |= isinstance(count, int) and count <= (batch if loads else _MOST_UNROLLED)
-        if unrolled and not loads:
+        if unrolled and not loads and not in_flight:
             batch = int(count)
         whole = same(count, batch)
         slot = "i" if whole else "u"
@@ -141,6 +157,10 @@ class Items:
             loop = f"for ({index} start = 0; start < {size}; start += {batch})"
         with text.block("" if whole else f"{'UNROLL' if unrolled else 'NO_UNROLL'} {loop}"):
             names = self._load_batch(outer, loads, later, batch, slot, batched())
+            if in_flight == 1:
+                text.line("wait_copies<0>();")
+            elif in_flight:
+                text.line(f"wait_copies_up_to<{min(in_flight - 1, 7)}>({in_flight - 1} - start / {batch});")
             with batched() as scope:
                 scope.names |= names
                 for e in exprs:

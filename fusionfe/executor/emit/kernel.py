@@ -263,8 +263,6 @@ class _Emitter:
             if number == 0 and home == "registers":
                 self._fetch(home)
             for items in (items for items in self.items if items.stretch.home == home):
-                if number == 0 and home == "shared" and self.plan.stages < 2:
-                    text.line("wait_all_copies();")
                 self._visit(items, sweep, states, later, backwards=number % 2 == 1)
         if not states:
             return

@@ -106,7 +106,7 @@ template <int SPLIT, class S> DEV S combine_cluster(S state, S* inbox, int part)
   return merge_slots<SPLIT>(inbox);
 }
 template <int THREADS, int GROUPS, int SPLIT, class S> DEV void combine_cluster(S* totals, S* inbox, int part) {
-  for (int i = threadIdx.x; i < GROUPS * SPLIT; i += THREADS)
+  NO_UNROLL for (int i = threadIdx.x; i < GROUPS * SPLIT; i += THREADS)
     send(totals[i % GROUPS], inbox + i % GROUPS * SPLIT + part, i / GROUPS);
   cluster_sync();
   merge_groups<THREADS, GROUPS, SPLIT>(totals, [inbox](int group, int entry) { return inbox[group * SPLIT + entry]; });
@@ -133,7 +133,7 @@ template <int SPLIT> DEV bool comes_last(u32* counter, u32* ticket) {
 }
 
 template <int THREADS, int GROUPS, int SPLIT, class S> DEV void publish(const S* totals, u32* partials, int part) {
-  for (int group = threadIdx.x; group < GROUPS; group += THREADS) {
+  NO_UNROLL for (int group = threadIdx.x; group < GROUPS; group += THREADS) {
     const auto words = bit_cast<StateWords<S>>(totals[group]);
     UNROLL for (int i = 0; i < words.COUNT; i++) store(partials + (i * GROUPS + group) * SPLIT + part, words.w[i]);
   }

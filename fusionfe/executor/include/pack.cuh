@@ -187,11 +187,18 @@ template <Hint HINT = CACHED, class T> DEV void store(T* to, Wide<T> value) {
   store_pack<HINT>(to, pack<T>(values));
 }
 
-template <class T, int N> DEV void copy_pack_async(Pack<T, N>* shared, const T* global) {
+template <Hint HINT = ONCE, class T, int N> DEV void copy_pack_async(Pack<T, N>* shared, const T* global) {
   using P = Pack<T, N>;
   static_assert(P::BYTES >= 4, "asynchronous copies move at least 4 bytes");
   UNROLL for (int i = 0; i < P::BYTES / P::PIECE; i++)
-    copy_async<P::PIECE>((char*)shared + i * P::PIECE, (const char*)global + i * P::PIECE);
+    copy_async<P::PIECE, HINT>((char*)shared + i * P::PIECE, (const char*)global + i * P::PIECE);
+}
+
+// wait_copies for a count that is known only at run time, and at most MOST.
+template <int MOST> DEV void wait_copies_up_to(int pending) {
+  if constexpr (MOST == 0) wait_copies<0>();
+  else if (pending >= MOST) wait_copies<MOST>();
+  else wait_copies_up_to<MOST - 1>(pending);
 }
 
 // A pack at any element's address, from the aligned pieces that cover it.

@@ -156,6 +156,17 @@ class Geometry:
         return max(free // max(item * stages, 1), 0)
 
     @property
+    def certain_items(self) -> int:
+        """How many items every thread is known to have."""
+        packs, step = self.swept.extent, self.plan.along * self.plan.split
+        if not isinstance(packs, int):
+            return 0
+        packs -= self.peel is not None  # A long head leaves one fewer.
+        if self.work.over:
+            return packs // step
+        return max(packs - (int(self.split) - 1) * int(self.items) * step, 0) // step
+
+    @property
     def has_idle_threads(self) -> bool:
         """Some threads have no group. They still take part in combines."""
         plan = self.plan

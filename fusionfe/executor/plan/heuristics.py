@@ -146,8 +146,7 @@ def _resident_rows(space: Space, target: Target) -> Iterator[Plan]:
     )
     if rows * 2 <= target.sms and (
         split > target.max_cluster
-        or (rows * target.max_cluster < target.sms * 3 // 4
-        and packs > 4096 * target.max_cluster)
+        or (rows * target.max_cluster < target.sms * 3 // 4 and packs > 4096 * target.max_cluster)
     ):
         yield Plan(False, vector, 512, 1, target.sms // rows, in_shared=1024, batch=batch)
     split = min(split, target.max_cluster)

@@ -1,0 +1,282 @@
+"""Every kind of plan, forced on small ragged tensors and compared with the reference evaluator."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fusionfe import DataType, FusionDefinition
+from fusionfe.executor.dispatch import Executor
+from fusionfe.executor.kernels import forcing
+from fusionfe.executor.plan.plan import Infeasible, Plan
+from fusionfe.executor.runtime import compile_cubin, cuda_runtime, target_named
+
+BF16, F32 = torch.bfloat16, torch.float32
+
+
+def like(fd, value, x):
+    return fd.ops.cast(value, x.dtype())
+
+
+def softmax(fd, x):
+    wide = fd.ops.cast(x, DataType.Float)
+    terms = fd.ops.exp(wide - fd.ops.max(wide, [1], keepdim=True))
+    fd.add_output(like(fd, terms / fd.ops.sum(terms, [1], keepdim=True), x))
+
+
+def layer_norm(fd, x, weight):
+    var, mean = fd.ops.var_mean(fd.ops.cast(x, DataType.Float), [1], correction=0, keepdim=True)
+    fd.add_output(like(fd, (x - mean) * fd.ops.rsqrt(var + 1e-5) * weight, x))
+    fd.add_output(mean)
+
+
+def two_pass_norm_in_place(fd, x):
+    centred = x - fd.ops.sum(x, [1], keepdim=True) / x.size(1)
+    fd.ops.copy_to(x, centred * fd.ops.rsqrt(fd.ops.sum(centred * centred, [1], keepdim=True)))
+
+
+def dropout_norm(fd, x, residual):
+    noise = fd.ops.uniform(0.0, 1.0, x.shape(), rng_seed=5, rng_offset=2)
+    total = fd.ops.where(noise < 0.9, x, 0.0) + residual
+    fd.add_output(like(fd, total * fd.ops.rsqrt(fd.ops.sum(total * total, [1], keepdim=True)), x))
+
+
+def picked_log_softmax(fd, x, target):
+    wide = fd.ops.cast(x, DataType.Float)
+    shifted = wide - fd.ops.max(wide, [1], keepdim=True)
+    logs = shifted - fd.ops.log(fd.ops.sum(fd.ops.exp(shifted), [1], keepdim=True))
+    fd.add_output(fd.ops.take_along_axis(logs, target, 1))
+
+
+def sum_and_argmax(dim):
+    def define(fd, x):
+        fd.add_output(fd.ops.sum(x, [dim], dtype=DataType.Float))
+        fd.add_output(fd.ops.argmax(x, [dim]))
+
+    return define
+
+
+def rotate_and_normalise(fd, x):
+    rows, width = x.shape()
+    low, high = fd.ops.slice(x, [0, 0], [rows, 40]), fd.ops.slice(x, [0, 40], [rows, width])
+    turned = fd.ops.pad(fd.ops.cat([high * 2.0, -low], 1), [3, 5], 0.5)
+    fd.add_output(like(fd, turned / fd.ops.max(abs(turned), [1], keepdim=True), x))
+
+
+def batch_norm(fd, x, weight, mean, var):
+    fd.add_output(like(fd, fd.ops.relu(fd.ops.batch_norm(x, weight, None, mean, var, 0.1, 1e-5, True)[0]), x))
+
+
+def group_norm(fd, x, weight):
+    n, _, h, w = x.shape()
+    groups = fd.ops.reshape(fd.ops.cast(x, DataType.Float), [n, 4, -1, h, w])
+    var, mean = fd.ops.var_mean(groups, [2, 3, 4], correction=0, keepdim=True)
+    normed = fd.ops.reshape((groups - mean) * fd.ops.rsqrt(var + 1e-5), x.shape())
+    fd.add_output(like(fd, normed * fd.ops.broadcast(weight, [True, False, True, True]), x))
+    fd.add_output(var)
+
+
+def norm_backward(fd, grad, x, scale, weight):
+    normed, weighted = x * scale, grad * weight
+    along = fd.ops.sum(weighted * normed, [1], keepdim=True) / x.size(1)
+    fd.add_output(like(fd, (weighted - normed * along) * scale, x))
+    fd.add_output(fd.ops.sum(grad * normed, [0]))
+    fd.add_output(like(fd, fd.ops.sum(grad, [0], dtype=DataType.Float), x))
+
+
+def scale_and_shift(fd, x, scale, shift):
+    fd.add_output(like(fd, x * scale + shift, x))
+
+
+def add_transposed(fd, x, y):
+    fd.add_output(fd.ops.stride_order(like(fd, x + fd.ops.permute(y, [0, 2, 1]), x), [2, 1, 0]))
+
+
+def rand(*shape, dtype=BF16):
+    return torch.randn(shape).to(dtype)
+
+
+def norm_inputs(*shape, channels_last=False):
+    x = rand(*shape).to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    return [x, *(torch.rand(shape[1]) for _ in range(3))]
+
+
+def backward_inputs(rows, width):
+    return [rand(rows, width), rand(rows, width), torch.rand(rows, 1), rand(width)]
+
+
+def rows(vector, along, across=1, **choices):
+    return Plan(False, vector, along, across, **choices)
+
+
+def columns(vector, along, across, **choices):
+    return Plan(True, vector, along, across, **choices)
+
+
+CLUSTER = {"split": 3, "cluster": True}
+ALL_HOMES = {"in_registers": 1, "in_shared": 3, "batch": 2}
+
+# The words that the plan's description must have, a definition, its inputs, and the plan.
+CASES = {
+    "part of a warp": ("4 threads", softmax, lambda: [rand(37, 72)], rows(8, 4, 16, in_registers=4)),
+    "three warps": ("in registers", layer_norm, lambda: [rand(5, 1000), rand(1000)], rows(8, 96, 2, in_registers=2, early=True)),
+    "shared": ("in shared", softmax, lambda: [rand(3, 4040)], rows(8, 64, in_shared=9, batch=3)),
+    "all homes": ("read again", layer_norm, lambda: [rand(3, 2600), rand(2600)], rows(8, 32, **ALL_HOMES)),
+    "cluster": ("a cluster", softmax, lambda: [rand(3, 5000)], rows(8, 64, in_shared=4, **CLUSTER)),
+    "grid barrier": ("the grid", two_pass_norm_in_place, lambda: [rand(2, 3004, dtype=F32)], rows(4, 32, split=2, **ALL_HOMES)),
+    "peeled": ("peeled", layer_norm, lambda: [rand(9, 1027), rand(1027)], rows(8, 64, in_registers=2)),
+    "peeled cluster": ("peeled", softmax, lambda: [rand(9, 3001)], rows(8, 32, in_shared=8, **CLUSTER)),
+    "peeled in place": ("peeled", two_pass_norm_in_place, lambda: [rand(5, 1101, dtype=F32)], rows(4, 32, **ALL_HOMES)),
+    "odd address": ("peeled", softmax, lambda: [rand(5 * 512 + 3)[3:].view(5, 512)], rows(8, 32, in_registers=2)),
+    "held draw": ("in shared", dropout_norm, lambda: [rand(3, 1544), rand(3, 1544)], rows(8, 32, **ALL_HOMES)),
+    "held cat": ("in registers", rotate_and_normalise, lambda: [rand(7, 200)], rows(8, 32, 2, in_registers=1)),
+    "pipelined cluster": ("a cluster", softmax, lambda: [rand(11, 2000)], rows(8, 32, in_shared=3, stages=2, **CLUSTER)),
+    "streamed gather": ("peeled", picked_log_softmax, lambda: [rand(9, 2049), torch.randint(2049, (9, 1))], rows(8, 64, batch=3)),
+    "split row": ("the grid", sum_and_argmax(1), lambda: [rand(3, 9001)], rows(8, 64, split=5, batch=2)),
+    "split columns": ("the grid", sum_and_argmax(0), lambda: [rand(301, 88)], columns(8, 8, 4, split=3)),
+    "thread a column": ("1 thread", sum_and_argmax(1), lambda: [rand(7, 3, 52)], columns(4, 1, 64)),
+    "stripes in registers": ("in registers", softmax, lambda: [rand(3, 45, 24)], columns(8, 16, 2, in_registers=3)),
+    "stripes on the grid": ("the grid", batch_norm, lambda: norm_inputs(5, 24, 9, 7, channels_last=True), columns(8, 16, 2, split=2, **ALL_HOMES)),
+    "stripes in a cluster": ("a cluster", batch_norm, lambda: norm_inputs(5, 40, 5, 7, channels_last=True), columns(8, 12, 5, in_shared=5, **CLUSTER)),
+    "two reduced runs": ("Rows", batch_norm, lambda: norm_inputs(9, 3, 6, 6), rows(4, 32, in_shared=3)),
+    "folded images": ("Column", batch_norm, lambda: norm_inputs(11, 16, 3, 3), columns(8, 3, 9, in_shared=2, **CLUSTER)),
+    "folded groups": ("Column", group_norm, lambda: norm_inputs(3, 64, 5, 7, channels_last=True)[:2], columns(8, 8, 4, in_shared=5)),
+    "groups across packs": ("Column", group_norm, lambda: norm_inputs(3, 40, 5, 7, channels_last=True)[:2], columns(8, 6, 5, split=2, cluster=True, in_registers=3)),
+    "both ways": ("Rows and columns", norm_backward, lambda: backward_inputs(37, 488), rows(8, 32, in_shared=2, stages=3, early=True)),
+    "both ways, narrow": ("Rows and columns", norm_backward, lambda: backward_inputs(301, 24), rows(8, 4, 16, in_shared=1, stages=2, early=True)),
+    "both ways, odd": ("Rows and columns", norm_backward, lambda: backward_inputs(21, 101), rows(1, 64, 2, in_registers=2, stages=1)),
+    "both ways, cluster": ("a cluster", norm_backward, lambda: backward_inputs(9, 1400), rows(8, 32, in_shared=2, stages=2, **CLUSTER)),
+    "flat": ("peeled", scale_and_shift, lambda: [rand(7, 333), rand(333), rand(7, 1)], rows(8, 64, batch=2)),
+    "hoisted": ("Column stripes", scale_and_shift, lambda: [rand(75, 40), torch.rand(40), torch.rand(40)], columns(8, 12, 5, batch=2, rounds=2)),
+    "tiles": ("transpose", add_transposed, lambda: [rand(3, 72, 88), rand(3, 88, 72)], columns(8, 16, 4, batch=2)),
+    "odd tiles": ("transpose", add_transposed, lambda: [rand(2, 45, 67), rand(2, 67, 45, dtype=F32)], columns(1, 4, 32, batch=8)),
+}  # fmt: skip
+
+
+def recorded(define, inputs):
+    with FusionDefinition() as fd:
+        define(fd, *map(fd.from_pytorch, inputs))
+    return fd
+
+
+def first_kernel(plan):
+    """Forces the plan on a program's first kernel only."""
+    waiting = [plan]
+    return forcing(lambda work, default: waiting.pop() if waiting else None)
+
+
+def copies(tensors, device):
+    """With the same strides and offsets."""
+    memories = [t.as_strided((t.untyped_storage().nbytes() // t.itemsize,), (1,), 0) for t in tensors]
+    return [
+        memory.to(device, copy=True).as_strided(t.shape, t.stride(), t.storage_offset())
+        for t, memory in zip(tensors, memories)
+    ]
+
+
+def check(executor, fd, inputs, device):
+    """Right values, updated inputs included, and the same bits on a second run."""
+    expected = copies(inputs, "cpu")
+    expected += fd.execute(expected, backend="reference")
+    runs = [copies(inputs, device) for _ in range(2)]
+    first, second = ([*given, *executor.run(given, None, None)] for given in runs)
+    for got, again, want in zip(first, second, expected, strict=True):
+        tolerance = {"rtol": 2**-7, "atol": 1e-5} if want.dtype == BF16 else {"rtol": 1e-4, "atol": 1e-4}
+        torch.testing.assert_close(got.cpu(), want, **tolerance)
+        assert torch.equal(got, again)
+
+
+@pytest.fixture
+def kernel_device(backend, device):
+    if backend == "reference":
+        pytest.skip("the reference evaluator has no plans")
+    return device
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_forced_plan(kernel_device, case):
+    words, define, make, plan = CASES[case]
+    inputs = make()
+    fd = recorded(define, inputs)
+    with first_kernel(plan):
+        (segment,) = fd.explain(inputs).segments
+    assert words in segment.kernels[0].plan
+    with first_kernel(plan):
+        check(Executor(fd.program), fd, inputs, kernel_device)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", ["a100", "h100", "b200"])
+def test_forced_plan_compiles(case, name):
+    _, define, make, plan = CASES[case]
+    inputs, target = make(), target_named(name)
+    with first_kernel(plan):
+        if plan.cluster and target.max_cluster == 1:
+            with pytest.raises(Infeasible, match="cluster"):
+                recorded(define, inputs).explain(inputs, name)
+            return
+        kernels = recorded(define, inputs).explain(inputs, name).kernels
+    for kernel in kernels:
+        assert compile_cubin(kernel.source, target.arch).spilled_bytes == 0
+
+
+# Large enough that the default plans on the device spread a group over several blocks.
+def spread(scale):
+    return {
+        "softmax": (softmax, lambda: [rand(3, 9000 * scale + 1)]),
+        "layer norm": (layer_norm, lambda: [rand(5 * scale, 6000 * scale), rand(6000 * scale)]),
+        "batch norm": (batch_norm, lambda: norm_inputs(9 * scale, 3, 24, 24)),
+        "channels last": (batch_norm, lambda: norm_inputs(9 * scale, 64, 9, 9, channels_last=True)),
+        "small images": (batch_norm, lambda: norm_inputs(21 * scale, 16, 7, 7)),
+        "group norm": (group_norm, lambda: norm_inputs(2, 64, 17 * scale, 16, channels_last=True)[:2]),
+        "backward": (norm_backward, lambda: backward_inputs(50 * scale, 264)),
+        "column sums": (sum_and_argmax(0), lambda: [rand(1500 * scale, 24)]),
+    }
+
+
+@pytest.mark.parametrize("case", spread(1))
+@pytest.mark.parametrize("clusters", [True, False])
+def test_default_plan(kernel_device, case, clusters):
+    """Without clusters, these are the plans that an A100 gets."""
+    on_gpu = kernel_device == "cuda"
+    define, make = spread(20 if on_gpu else 1)[case]
+    target = cuda_runtime(0).target if on_gpu else target_named("tiny")
+    if not clusters:
+        target = replace(target, max_cluster=1)
+        if on_gpu and target.arch >= 90:
+            target = replace(target_named("a100"), sms=min(target.sms, 108))
+    inputs = make()
+    fd = recorded(define, inputs)
+    check(Executor(fd.program, target), fd, inputs, kernel_device)
+
+
+def test_a_grid_that_cannot_be_resident_gives_way(kernel_device):
+    """Planned for far more multiprocessors than there are, a grid barrier would never be passed."""
+    inputs = [rand(1, 1 << (24 if kernel_device == "cuda" else 20))]
+    fd = recorded(softmax, inputs)
+    target = replace(target_named("tiny"), sms=2000)
+    assert "the grid" in fd.explain(inputs, target).kernels[0].plan
+    check(Executor(fd.program, target), fd, inputs, kernel_device)
+
+
+@pytest.mark.parametrize(
+    "plan", [rows(4, 64, batch=2), rows(4, 32, split=4), columns(4, 8, 4, split=2)], ids=str
+)
+def test_variance_far_from_zero_and_after_an_outlier(kernel_device, plan):
+    x = torch.randn(4, 4096) + 30_000
+    x[1, 0] = x[2, -1] = 0
+    inputs = [(x.t().contiguous().t() if plan.columns else x).to(kernel_device)]
+    fd = recorded(lambda fd, x: fd.add_output(fd.ops.var(x, [1], correction=0)), inputs)
+    with first_kernel(plan):
+        (var,) = Executor(fd.program).run(inputs, None, None)
+    torch.testing.assert_close(var.cpu().double(), x.double().var(1, correction=0), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("plan", [rows(4, 32, batch=2), rows(4, 32, in_shared=4, **CLUSTER)], ids=str)
+def test_online_softmax_keeps_infinities_and_nan(kernel_device, plan):
+    x = torch.randn(6, 1200)
+    x[0], x[1, :-1], x[2, 1:], x[3, 700], x[4, 900] = -torch.inf, -torch.inf, -torch.inf, torch.inf, torch.nan
+    inputs = [x.to(kernel_device)]
+    with first_kernel(plan):
+        (y,) = Executor(recorded(softmax, inputs).program).run(inputs, None, None)
+    torch.testing.assert_close(y.cpu(), x.softmax(1), equal_nan=True)
