@@ -165,6 +165,9 @@ class FusionDefinition:
         `backend` is "cuda", "emulator" or "reference". `device` is needed only if no input tells it.
         """
         executor = self._executor or self._find_executor()
+        latest = executor.latest
+        if latest is not None and latest.fits(inputs, backend, device):
+            return latest.run(inputs, False)
         args = inputs if type(inputs) is list or type(inputs) is tuple else _as_list(inputs)
         if not _VECTORS.isdisjoint(map(type, args)):
             args = [x for arg in args for x in (arg if type(arg) in _VECTORS else (arg,))]

@@ -26,6 +26,16 @@ def cuda_entry_points() -> tuple[Callable[[], int], Callable[[int], int], Callab
     )
 
 
+def tensor_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells in one C call whether its arguments have the types, dispatch keys, dtypes and layouts of these.
+
+    It also says no to one tensor given twice, and in another grad or autocast mode. It holds no tensor.
+    It must never see a nested tensor, on which it aborts the process.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def is_op_overload(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload)
 

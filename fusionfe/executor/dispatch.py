@@ -6,11 +6,13 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fusionfe.executor.launcher import Run
+from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Keys
+from fusionfe.executor.launcher import Bind, Run
 from fusionfe.executor.pipeline import compile_program
 from fusionfe.executor.reference import run_reference
 from fusionfe.executor.runtime import Runtime, Target, cuda_runtime, emulator_runtime
@@ -29,8 +31,8 @@ from fusionfe.records.program import Program
 
 BACKENDS = ("cuda", "emulator", "reference")
 
-_MOST_LAUNCHERS = 1024
-_MOST_VARIANTS = 64
+_MOST_KEPT_INPUTS = 4096  # over all of a program's launchers, whose size goes with its number of inputs
+_MOST_VARIANTS = 128
 _MOST_HISTORY = 16
 
 
@@ -46,41 +48,33 @@ def runtime_for(backend: str | None, device: torch.device) -> Runtime | None:
     return cuda_runtime(device.index) if backend == "cuda" else emulator_runtime()
 
 
-def _key_function(program: Program, numbers: set[int]) -> Callable[..., tuple[Any, ...]]:
-    """Everything about the inputs, except overlaps, on which the choice of a launcher depends."""
-    parts = []
-    for slot, record in enumerate(program.inputs):
-        x, type = f"x{slot}", record.types[0]
-        parts.append(f"type({x})")
-        if type.is_tensor:
-            parts.append(f"{x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.data_ptr() & 15, {x}.is_neg()")
-            parts += [f"{x}.is_conj()"] * type.dtype.is_complex
-        elif slot in numbers:
-            parts.append(f"repr({x})")
-    names = "".join(f", x{slot}" for slot in range(len(program.inputs)))
-    return eval(f"lambda backend, device{names}: (backend, device, {', '.join(parts)})")
+@dataclass(slots=True)
+class _Launcher:
+    """For one key. The key cannot tell overlaps, which depend on addresses."""
 
-
-def _raise_index_error(flag: memoryview) -> None:
-    flag[0] = 0
-    raise IndexError(
-        "an index was out of range in a gather, index_select or embedding of this or an earlier fusion. "
-        "It was clamped, so the results of that call are wrong"
-    )
+    fits: Fits
+    run: Run
+    find_overlaps: Callable[[Sequence[Any]], Overlaps] | None
+    overlaps: Overlaps
 
 
 class Executor:
-    """Runs one program. Given a target, it plans for that device in place of the one that it runs on."""
+    """Runs one program. Given a target, it plans for that device in place of the one that it runs on.
+
+    A call takes the first of these that works: the latest launcher; one that is kept under the call's key;
+    a new one from a compiled variant whose guards hold; compiling a variant.
+    """
 
     def __init__(self, program: Program, target: Target | None = None) -> None:
         self.program = program
+        self.latest: _Launcher | None = None
+        self.history: History = []
         self._target = target
         self._written = written_slots(program)
-        self._numbers: set[int] = set()
-        self._key = _key_function(program, self._numbers)
-        self._launchers: dict[tuple[Any, ...], Run] = {}
-        self._variants: list[tuple[object, Callable[[Sequence[Any]], Run | None]]] = []
-        self._history: History = []
+        self._keys = Keys(program)
+        self._launchers: dict[tuple[Any, ...], _Launcher] = {}
+        self._most_launchers = max(_MOST_KEPT_INPUTS // max(len(program.inputs), 4), 8)
+        self._variants: list[tuple[object, Bind]] = []
         self._lock = threading.RLock()
 
     def run(
@@ -90,69 +84,65 @@ class Executor:
         device: torch.device | None = None,
         consume: bool = False,
     ) -> list[torch.Tensor]:
-        """With `consume`, `inputs` is a list that the caller gives up, so that dead tensors are freed early."""
-        backend = backend or os.environ.get("FUSIONFE_BACKEND")
-        try:
-            launcher = self._launchers.get(self._key(backend, device, *inputs))
-        except (AttributeError, RuntimeError, TypeError):
-            launcher = None  # The inputs are not what the program declares, and the check will say how.
-        return (launcher or self._prepare(inputs, backend, device))(inputs, consume)
+        """With `consume`, `inputs` is a list that the caller gives up, so that dead tensors go early."""
+        launcher = self.latest
+        if launcher is None or not launcher.fits(inputs, backend, device):
+            try:
+                launcher = self._launchers.get(self._keys.key(inputs, backend, device))
+            except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError):
+                launcher = None  # The inputs are not what the program declares, and the check will say how.
+            if launcher is None or (
+                launcher.find_overlaps and launcher.find_overlaps(inputs) != launcher.overlaps
+            ):
+                return self._prepare(inputs, backend, device)(inputs, consume)
+            self.latest = launcher
+        return launcher.run(inputs, consume)
 
     def _prepare(self, inputs: Sequence[Any], backend: str | None, wanted: torch.device | None) -> Run:
         device = check_inputs(self.program, inputs, wanted)
-        runtime = runtime_for(backend, device)
+        runtime = runtime_for(backend or os.environ.get(BACKEND_VARIABLE), device)
         if runtime is None:
             return lambda inputs, consume: run_reference(self.program, inputs, device)
-        for record, x in zip(self.program.inputs, inputs):
-            if in_memory(x, device) and x.numel() and not _has_memory(x):
-                reason = f"Expected input {self.program.inputs.index(record)} to have memory, but got a {type(x).__name__} without"
-                raise self.program.error(record, reason)
-        if any(isinstance(x, torch.Tensor) and (x.is_neg() or x.is_conj()) for x in inputs):
+        tensors = {slot: x for slot, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+        for slot, x in tensors.items():
+            if x.numel() and not _has_memory(x):
+                reason = f"Expected input {slot} to have memory, but got a {type(x).__name__} without"
+                raise self.program.error(self.program.inputs[slot], reason)
+        if any(x.is_neg() or x.is_conj() for x in tensors.values()):
             return lambda inputs, consume: self._run_resolved(inputs, backend, wanted)
 
         find_overlaps = overlap_finder(inputs, device, self._written)
-        overlaps = find_overlaps(inputs)
-        runs = {overlaps: self._bind(inputs, runtime, overlaps)}
-        flag = runtime.index_flag().numpy().data
-        is_synchronous = device.type == "cpu"
-
-        def launcher(inputs: Sequence[Any], consume: bool) -> list[torch.Tensor]:
-            if flag[0]:
-                _raise_index_error(flag)
-            overlaps = find_overlaps(inputs)
-            run = runs.get(overlaps) or runs.setdefault(overlaps, self._bind(inputs, runtime, overlaps))
-            outputs = run(inputs, consume)
-            if is_synchronous and flag[0]:
-                _raise_index_error(flag)
-            return outputs
-
+        overlaps = find_overlaps(inputs) if find_overlaps else ()
         with self._lock:
-            if len(self._launchers) >= _MOST_LAUNCHERS:
+            run = self._bind(inputs, runtime, overlaps)
+            if runtime.current_device() != device.index:
+                run = functools.partial(_run_on, device, run)
+            key = self._keys.key(inputs, backend, wanted)
+            fits = self._keys.recogniser(inputs, key, runtime.current_device, find_overlaps, overlaps)
+            if len(self._launchers) >= self._most_launchers:
                 del self._launchers[next(iter(self._launchers))]
-            self._launchers[self._key(backend, wanted, *inputs)] = launcher
-        return launcher
+            self.latest = self._launchers[key] = _Launcher(fits, run, find_overlaps, overlaps)
+        return run
 
     def _bind(self, inputs: Sequence[Any], runtime: Runtime, overlaps: Overlaps) -> Run:
-        """The launcher of a variant whose guards hold, which is compiled if there is none."""
+        """From a variant whose guards hold, which is compiled if there is none."""
         device = runtime.device
-        kind = (
-            runtime,
-            overlaps,
-            [(x.dtype, is_aligned(x)) if in_memory(x, device) else None for x in inputs],
-        )
-        with self._lock:
-            for other, bind in self._variants:
-                if other == kind and (run := bind(inputs)):
-                    return run
-            signature = Signature(inputs, device, overlaps, self._history)
-            bind = compile_program(self.program, signature, runtime, self._target or runtime.target)
-            self._variants = [*self._variants[1 - _MOST_VARIANTS :], (kind, bind)]
-            if signature.seen not in self._history:
-                self._history = [*self._history[1 - _MOST_HISTORY :], signature.seen]
-            if not signature.numbers <= self._numbers:
-                self._numbers |= signature.numbers
-                self._key, self._launchers = _key_function(self.program, self._numbers), {}
-        run = bind(inputs)
+        tensors = [x if in_memory(x, device) else None for x in inputs]
+        kind = runtime, overlaps, [None if x is None else (x.dtype, is_aligned(x)) for x in tensors]
+        shapes = [() if x is None else tuple(x.shape) for x in tensors]
+        strides = [() if x is None else x.stride() for x in tensors]
+        for other, bind in reversed(self._variants):
+            if other == kind and (run := bind(inputs, shapes, strides)):
+                return run
+
+        signature = Signature(inputs, device, overlaps, self.history)
+        bind = compile_program(self.program, signature, runtime, self._target or runtime.target)
+        self._variants = [*self._variants[1 - _MOST_VARIANTS :], (kind, bind)]
+        if signature.seen not in self.history:
+            self.history = [*self.history[1 - _MOST_HISTORY :], signature.seen]
+        if not signature.numbers <= self._keys.numbers:
+            self._keys, self._launchers = Keys(self.program, signature.numbers | self._keys.numbers), {}
+        run = bind(inputs, shapes, strides)
         assert run is not None, "the guards refuse the inputs that they were made for"
         return run
 
@@ -167,6 +157,11 @@ class Executor:
                 if plain[slot] is not inputs[slot]:
                     inputs[slot].copy_(plain[slot])
         return outputs
+
+
+def _run_on(device: torch.device, run: Run, inputs: Sequence[Any], consume: bool) -> list[torch.Tensor]:
+    with torch.cuda.device(device):
+        return run(inputs, consume)
 
 
 def _resolved(x: Any) -> Any:

@@ -1,13 +1,13 @@
-"""Generates the Python that runs a compiled program: check guards, allocate, launch, free. Nothing is interpreted."""
+"""Generates the Python that runs a compiled program: check guards, allocate, launch, free."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
+from fusionfe import torch_private
 from fusionfe.executor import philox
 from fusionfe.executor.emit.text import Magic, Service
 from fusionfe.executor.kernels import Loaded
@@ -22,6 +22,9 @@ from fusionfe.ir.sizes import Size, Sym, same
 Run = Callable[[Any, bool], list[torch.Tensor]]
 """Takes the inputs, and whether it may empty their list so that dead tensors are freed early."""
 
+Bind = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Run | None]
+"""Takes the inputs, their shapes and their strides. Gives the launcher for them, or None if a guard fails."""
+
 
 def _magic(divisor: int) -> int:
     """For `udiv` in index.cuh: exact for all numerators under 2^31."""
@@ -29,12 +32,12 @@ def _magic(divisor: int) -> int:
     return shift << 32 | (((1 << shift) - divisor << 32) // divisor + 1)
 
 
-def _library_mode(device: torch.device) -> ExitStack:
-    stack = ExitStack()
-    stack.enter_context(torch.no_grad())
-    if torch.is_autocast_enabled(device.type):
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-    return stack
+def _raise_index_error(flag: memoryview) -> None:
+    flag[0] = 0
+    raise IndexError(
+        "an index was out of range in a gather, index_select or embedding of this or an earlier fusion. "
+        "It was clamped, so the results of that call are wrong"
+    )
 
 
 class _Writer:
@@ -44,11 +47,14 @@ class _Writer:
             "device": runtime.device,
             "empty": runtime.empty,
             "increment_version": torch.autograd.graph.increment_version,
-            "library_mode": _library_mode,
+            "no_grad": torch.no_grad,
+            "without_autocast": torch_private.without_autocast,
             "magic": _magic,
             "next_state": philox.next_state,
-            "runtime": runtime,
+            "counters": runtime.counters,
             "index_flag": runtime.index_flag(),
+            "flag": runtime.index_flag().numpy().data,
+            "raise_index_error": _raise_index_error,
         }
         self.bound: dict[str, str] = {}  # worked out once for each shape
         self.converted: dict[str, str] = {}  # worked out on each call, before anything runs
@@ -66,7 +72,8 @@ class _Writer:
         return self.bound.setdefault(code, f"p{len(self.bound)}")
 
     def sizes(self, sizes: tuple[Size, ...]) -> str:
-        return self.once(repr(sizes)) if any(isinstance(size, Sym) for size in sizes) else repr(sizes)
+        code = repr(tuple(sizes))
+        return self.once(code) if any(isinstance(size, Sym) for size in sizes) else code
 
     def tensor(self, buffer: Buffer, allocate: bool = True) -> str:
         if isinstance(buffer, CallerMemory):
@@ -102,7 +109,7 @@ class _Writer:
             case Magic():
                 return self.once(f"magic({operand.divisor})")
             case Service():
-                return "runtime.counters()" if operand.name == "counters" else operand.name
+                return "counters()" if operand.name == "counters" else operand.name
             case Parameter():
                 code = f"complex(x{operand.slot}).{operand.part}"
                 if not operand.dtype.is_floating_point:
@@ -119,39 +126,40 @@ class _Writer:
         self.steps.append(([*self.lines, statement], self.used))
         self.lines, self.used = [], set()
 
-    def body(self) -> list[str]:
-        """Each tensor is let go after the last step that uses it."""
-        last = {name: number for number, (_, used) in enumerate(self.steps) for name in sorted(used)}
+    def body(self, inputs: Sequence[str]) -> list[str]:
+        """Each tensor is let go after the last step that uses it, unless nothing is allocated after that."""
+        last = dict.fromkeys(inputs, -1)
+        last |= {name: number for number, (_, used) in enumerate(self.steps) for name in sorted(used)}
         dying: dict[int, list[str]] = {}
         for name, number in last.items():
             dying.setdefault(number, []).append(name)
         lines = []
         for number, (statements, _) in enumerate(self.steps):
+            if number - 1 in dying and number < len(self.steps) - 1:
+                lines.append(f"del {', '.join(dying[number - 1])}")
             lines += statements
-            if number in dying and number < len(self.steps) - 2:
-                lines.append(f"del {', '.join(dying[number])}")
         return lines
 
 
-def generate(
-    graph: Graph, steps: Sequence[Loaded | Call], signature: Signature, runtime: Runtime
-) -> Callable[[Sequence[Any]], Run | None]:
-    """A function that gives the launcher for inputs like those it is given, or None if a guard fails."""
+def generate(graph: Graph, steps: Sequence[Loaded | Call], signature: Signature, runtime: Runtime) -> Bind:
     writer = _Writer(runtime)
+    calls = sum(isinstance(step, Call) for step in steps)
     for step in steps:
         if isinstance(step, Call):
-            writer.lines.append("counts.library_calls += 1")
             writer.call(writer.constant(step.function), step.arguments, step.results)
             continue
         for launch, kernel in step:
-            writer.call(
-                writer.once(f"{writer.constant(kernel)}.bind({launch.geometry.blocks})"), launch.operands
-            )
+            function = writer.once(f"{writer.constant(kernel)}.bind({launch.geometry.blocks})")
+            writer.call(function, launch.operands)
+    check_flag = "if flag[0]: raise_index_error(flag)"
+    if runtime.device.type == "cpu":  # The kernels have finished, so this very call can raise.
+        writer.lines.append(check_flag)
     writer.finish(f"return [{', '.join([writer.view(view, detach=True) for view in graph.outputs])}]")
 
-    unpack = f"[{', '.join(f'x{slot}' for slot in range(len(signature.arguments)))}] = inputs"
+    inputs = [f"x{slot}" for slot in range(len(signature.arguments))]
     start = [
-        unpack,
+        check_flag,
+        f"[{', '.join(inputs)}] = inputs",
         "if consume: inputs.clear()",
         *(f"{name} = {code}" for code, name in writer.converted.items()),
     ]
@@ -159,18 +167,19 @@ def generate(
         start.append(f"seed, offset, seed_tensor = next_state(device, {graph.draws})")
     if written := sorted({effect.slot for effect in graph.effects if isinstance(effect, Write)}):
         start.append(f"increment_version([{', '.join(f'x{slot}' for slot in written)}])")
-    body = writer.body()
-    if any(isinstance(step, Call) for step in steps):
-        body = ["with library_mode(device):", *(f"    {line}" for line in body)]
+    body = writer.body(inputs)
+    if calls:
+        start += [f"counts.library_calls += {calls}", "with no_grad(), without_autocast():"]
+        body = [f"    {line}" for line in body]
     lines = [
-        "def bind(inputs):",
-        f"    {unpack}",
+        "def bind(inputs, shapes, strides):",
         *(f"    {name} = {code}" for name, code in signature.definitions.items()),
         *(f"    if not {condition}: return None" for condition in signature.guards.conditions),
-        *(f"    {name} = {code}" for code, name in writer.bound.items()),
+        f"    return launcher({', '.join(writer.bound)})",
+        f"def launcher({', '.join(writer.bound.values())}):",
         "    def run(inputs, consume):",
         *(f"        {line}" for line in (*start, *body)),
         "    return run",
     ]
     exec(compile("\n".join(lines), "<fusionfe launcher>", "exec"), writer.scope)
-    return writer.scope.pop("bind")
+    return writer.scope["bind"]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
 
 from fusionfe.executor.kernels import load_best
-from fusionfe.executor.launcher import Run, generate
+from fusionfe.executor.launcher import Bind, generate
 from fusionfe.executor.nest import Nest
 from fusionfe.executor.plan.heuristics import unplannable
 from fusionfe.executor.runtime.interface import Runtime, Target
@@ -23,9 +21,7 @@ def segmented(program: Program, signature: Signature, target: Target) -> tuple[G
     return graph, segment(graph, functools.partial(unplannable, target=target))
 
 
-def compile_program(
-    program: Program, signature: Signature, runtime: Runtime, target: Target
-) -> Callable[[Sequence[Any]], Run | None]:
+def compile_program(program: Program, signature: Signature, runtime: Runtime, target: Target) -> Bind:
     """Compiles every kernel. The result checks the guards, and gives a launcher if they hold."""
     graph, segments = segmented(program, signature, target)
     steps = [segment.step for segment in segments]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ LITERAL_SHAPES = 3
 """So many shapes of a program get kernels with literal sizes. Later ones share kernels that take sizes."""
 
 Overlaps = tuple[tuple[int, int, int], ...]
-"""For each input that shares memory with a written one: its slot, its region, and the first slot just like it."""
+"""For each input that shares memory with a written one: its slot, its region, and the first slot like it."""
 
 
 def written_slots(program: Program) -> frozenset[int]:
@@ -40,24 +41,31 @@ def in_memory(x: Any, device: torch.device) -> bool:
 
 def overlap_finder(
     inputs: Sequence[Any], device: torch.device, written: frozenset[int]
-) -> Callable[[Sequence[Any]], Overlaps]:
-    """For all calls whose inputs have these sizes and strides."""
+) -> Callable[[Sequence[Any]], Overlaps] | None:
+    """For all calls whose inputs have these sizes and strides. None if no overlap can matter."""
+    if not written or device.type == "meta":
+        return None
     tensors = {slot: x for slot, x in enumerate(inputs) if in_memory(x, device) and x.numel()}
-    spans = [(slot, int(Layout(tuple(x.shape), x.stride()).span) * x.itemsize) for slot, x in tensors.items()]
+    if len(tensors) < 2:
+        return None
+    pick, address = operator.itemgetter(*tensors), torch.Tensor.data_ptr
     kinds = {slot: (x.dtype, x.shape, x.stride()) for slot, x in tensors.items()}
+    spans = [
+        (1 + sum(map(operator.mul, shape, strides)) - sum(strides)) * dtype.itemsize
+        for dtype, shape, strides in kinds.values()
+    ]
 
     def overlaps(inputs: Sequence[Any]) -> Overlaps:
+        starts = [*map(address, pick(inputs))]
+        if all(map(operator.le, sorted(map(operator.add, starts, spans)), sorted(starts)[1:])):
+            return ()
         groups: list[list[tuple[int, int]]] = []
         end = 0
-        for start, nbytes, slot in sorted(
-            [(inputs[slot].data_ptr(), nbytes, slot) for slot, nbytes in spans]
-        ):
+        for start, nbytes, slot in sorted(zip(starts, spans, kinds)):
             if start >= end:
                 groups.append([])
             groups[-1].append((slot, start))
             end = max(end, start + nbytes)
-        if len(groups) == len(spans):
-            return ()
         found = []
         for group in map(sorted, groups):
             if len(group) > 1 and not written.isdisjoint(slot for slot, _ in group):
@@ -67,7 +75,7 @@ def overlap_finder(
                 ]
         return tuple(sorted(found))
 
-    return overlaps if written and len(spans) > 1 and device.type != "meta" else lambda inputs: ()
+    return overlaps
 
 
 def is_aligned(x: torch.Tensor) -> bool:
@@ -79,7 +87,7 @@ History = list[dict[str, int]]
 
 
 class Signature:
-    """Guards are Python over `x0`, `x1`... for the inputs, and over the symbols of `definitions`."""
+    """Guards are Python over the lists `inputs`, `shapes` and `strides`, and the symbols of `definitions`."""
 
     def __init__(
         self, inputs: Sequence[Any], device: torch.device, overlaps: Overlaps, history: History
@@ -88,14 +96,16 @@ class Signature:
         self.definitions: dict[str, str] = {}
         self.seen: dict[str, int] = {}
         self.numbers: set[int] = set()  # slots whose values the guards look at
-        self._inputs, self._history = inputs, history
+        # No tensors: cycles in the compiler would keep them alive until the garbage collector runs.
+        self._scalars = {slot: x for slot, x in enumerate(inputs) if not isinstance(x, torch.Tensor)}
+        self._history = history
         self._symbols: dict[tuple[int | None, ...], Size] = {}
 
         tensors = {slot: x for slot, x in enumerate(inputs) if in_memory(x, device)}
         # Sizes along which memory is contiguous come first, since they decide how wide vectors can be.
         for slot, x in tensors.items():
             for dim in (dim for dim in range(x.ndim) if x.stride(dim) == 1):
-                self._size(f"x{slot}.shape[{dim}]", x.shape[dim], is_pitch=True)
+                self._size(f"shapes[{slot}][{dim}]", x.shape[dim], is_pitch=True)
         shared = {slot: (region, twin) for slot, region, twin in overlaps}
         self.arguments: list[Argument | None] = [None] * len(inputs)
         for slot, x in tensors.items():
@@ -105,12 +115,12 @@ class Signature:
             self.arguments[slot] = argument if twin == slot else self.arguments[twin]
 
     def _layout(self, slot: int, x: torch.Tensor) -> Layout:
-        shape = tuple(self._size(f"x{slot}.shape[{dim}]", size) for dim, size in enumerate(x.shape))
+        shape = tuple(self._size(f"shapes[{slot}][{dim}]", size) for dim, size in enumerate(x.shape))
         strides: list[Size] = [0] * x.ndim
         dense: Size = 1
         dense_now = 1
         for dim in sorted(range(x.ndim), key=lambda dim: (x.stride(dim), x.shape[dim] > 1)):
-            code, stride = f"x{slot}.stride({dim})", x.stride(dim)
+            code, stride = f"strides[{slot}][{dim}]", x.stride(dim)
             if x.shape[dim] == 1:
                 strides[dim] = dense if stride else 0  # It means nothing, so nothing guards it.
                 continue
@@ -143,9 +153,9 @@ class Signature:
 
     def number(self, slot: int) -> Any:
         """The value of a scalar input on which a shape, or a library call, depends."""
-        value = self._inputs[slot]
+        value = self._scalars[slot]
         self.numbers.add(slot)
         if isinstance(value, bool | float | complex):
-            self.guards.add(f"repr(x{slot}) == {repr(value)!r}")
+            self.guards.add(f"repr(inputs[{slot}]) == {repr(value)!r}")
             return value
-        return self._size(f"x{slot}", int(value))
+        return self._size(f"int(inputs[{slot}])", int(value))

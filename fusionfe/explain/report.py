@@ -85,7 +85,8 @@ def explain(program: Program, inputs: Sequence[Any], target: str | Target | None
         target = cuda_runtime(device.index).target if device.type == "cuda" else "h100"
     if isinstance(target, str):
         target = target_named(target)
-    overlaps = overlap_finder(inputs, device, written_slots(program))(inputs)
+    find_overlaps = overlap_finder(inputs, device, written_slots(program))
+    overlaps = find_overlaps(inputs) if find_overlaps else ()
     reports = []
     for segment in segmented(program, Signature(inputs, device, overlaps, []), target)[1]:
         step = segment.step

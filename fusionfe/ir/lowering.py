@@ -17,11 +17,12 @@ from fusionfe.ir.memory import Memory, Value, fresh
 from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
 from fusionfe.ir.sizes import Shape, product
 from fusionfe.ir.views import VIEWS, common_order, expanded, reduced_order, view_layout
+from fusionfe.records.calls import library_function
 from fusionfe.records.dtypes import compute_dtype, real_dtype
 from fusionfe.records.elementwise import ELEMENTWISE, signature
 from fusionfe.records.layout import memory_order
-from fusionfe.records.library import LIBRARY, call_library
-from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in, substitute
+from fusionfe.records.library import LIBRARY
+from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in
 from fusionfe.records.shapes import Shapes
 
 _REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin", "var", "var_mean", "welford")
@@ -178,13 +179,7 @@ class _Lowering:
     def _call(self, record: Record) -> list[Value]:
         operands = list(dict.fromkeys(refs_in(record.args)))
         arguments = tuple(map(self._call_argument, operands))
-
-        def function(*values: Any) -> list[torch.Tensor]:
-            given = dict(zip(operands, values))
-            return call_library(
-                record, substitute(record.args, lambda x: given[x] if isinstance(x, Ref) else x.value)
-            )
-
+        function = library_function(self.program, record, operands)
         layouts = [Layout.dense(self.shapes.of(result)) for result in record.results]
         if record.op == "aten":
             declared = (self.shapes.values(entry[2]) for entry in record.args[3] if entry)

@@ -94,10 +94,11 @@ def with_strides(x: torch.Tensor, strides: Sequence[int], apart_from: Sequence[t
 
     Along a dim that is to have stride 0, all values must be the same.
     """
-    is_plain = x.stride() == tuple(strides) and not (x.storage_offset() or x.is_conj() or x.is_neg())
+    agree = all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), strides))
+    is_plain = agree and not (x.storage_offset() or x.is_conj() or x.is_neg())
     address = x.untyped_storage().data_ptr()
     if is_plain and all(other.untyped_storage().data_ptr() != address for other in apart_from):
-        return x
+        return x if x.stride() == tuple(strides) else x.as_strided(x.shape, strides)
     result = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     result[distinct].copy_(x[distinct])

@@ -67,10 +67,7 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _aten(
-    op: Any, args: Sequence[Any], kwargs: Sequence[tuple[str, Any]], wanted: Sequence[Any]
-) -> list[Tensor]:
-    results = list(_leaves(op(*args, **dict(kwargs))))
+def _declared(op: Any, results: Sequence[Any], wanted: Sequence[Any]) -> list[Tensor]:
     if len(results) != len(wanted):
         raise RuntimeError(f"{op} gave {len(results)} results, but {len(wanted)} were declared")
     for i, (x, entry) in enumerate(zip(results, wanted)):
@@ -94,7 +91,7 @@ LIBRARY: dict[str, Callable[..., Any]] = {
     "grouped_mm": _grouped_mm,
     "sdpfa_fwd": attention.forward,
     "sdpfa_bwd": attention.backward,
-    "aten": _aten,
+    "aten": lambda op, args, kwargs, wanted: op(*args, **dict(kwargs)),
 }
 
 
@@ -104,9 +101,14 @@ def call_library(record: Record, args: Sequence[Any]) -> list[Tensor]:
     The results have the recorded dtypes and storage of their own. They are row-major, or for `aten` have
     the declared strides.
     """
-    results = LIBRARY[record.op](*args)
-    results = [results] if isinstance(results, Tensor) else results
+    return conformed(record, args, LIBRARY[record.op](*args))
+
+
+def conformed(record: Record, args: Sequence[Any], returned: Any) -> list[Tensor]:
+    """What the record's function has returned, as `call_library` promises it."""
+    results = list(_leaves(returned))
     if record.op == "aten":
+        results = _declared(args[0], results, args[3])
         layouts = [entry[2] for entry in args[3] if entry]
     else:
         layouts = [dense_strides(x.shape, range(x.ndim)) for x in results]

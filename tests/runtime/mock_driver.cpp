@@ -26,9 +26,10 @@ const char* mock_launched() { return launched; }
 int mock_modules() { return modules; }
 int mock_context() { return contexts.size() == 1 ? contexts.back() : -1; }
 
-int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, void*) {
+int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* status) {
   static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   *function = dlsym(self, strcmp(name, "cuGetProcAddress") ? name : "cuGetProcAddress_v2");
+  if (status) *status = !*function;
   return OK;
 }
 

@@ -5,13 +5,13 @@ import struct
 
 
 class ArgumentBuffer:
-    """`struct.pack_into(parameters, values, 0, ...)` fills it in, and `address` is that of the pointers."""
+    """`struct.pack_into(prefix + parameters, values, 0, ...)` fills it in. `pointers` skip the prefix."""
 
-    def __init__(self, parameters: str) -> None:
-        self.values = (ctypes.c_uint64 * len(parameters))()
+    def __init__(self, parameters: str, prefix: str = "") -> None:
+        self.values = (ctypes.c_uint64 * (struct.calcsize(prefix + "P") // 8 + len(parameters)))()
         offsets = [
-            struct.calcsize(parameters[: i + 1]) - struct.calcsize(p) for i, p in enumerate(parameters)
+            struct.calcsize(prefix + parameters[: i + 1]) - struct.calcsize(p)
+            for i, p in enumerate(parameters)
         ]
         first = ctypes.addressof(self.values)
-        self._pointers = (ctypes.c_void_p * len(parameters))(*(first + offset for offset in offsets))
-        self.address = ctypes.addressof(self._pointers)
+        self.pointers = (ctypes.c_void_p * len(parameters))(*(first + offset for offset in offsets))

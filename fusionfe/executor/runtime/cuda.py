@@ -12,7 +12,15 @@ import torch
 
 from fusionfe import torch_private
 from fusionfe.executor.runtime.arguments import ArgumentBuffer
-from fusionfe.executor.runtime.driver import Context, api, call, check, launch_config
+from fusionfe.executor.runtime.driver import (
+    CONFIG_FORMAT,
+    Context,
+    api,
+    call,
+    check,
+    launch_config,
+    launch_function,
+)
 from fusionfe.executor.runtime.interface import COUNTERS, Kernel, LoadedKernel, Runtime
 from fusionfe.executor.runtime.module_cache import ModuleCache
 from fusionfe.executor.runtime.nvrtc import Cubin, compile_cubin
@@ -36,7 +44,7 @@ class CudaRuntime:
         self.device = torch.device("cuda", index)
         self.context = Context(index)
         self.target = self.context.describe()
-        self.current_device, self.current_stream, self._allocate = torch_private.cuda_entry_points()
+        self.current_device, self.current_stream, self.empty = torch_private.cuda_entry_points()
         # A CUDA graph may be replayed at any later time, so its kernels stay loaded for good.
         self.captured: set[_Module] = set()
         self._modules = ModuleCache(lambda kernel: compile_cubin(kernel.source, self.target.arch), self._open)
@@ -51,11 +59,6 @@ class CudaRuntime:
         return [
             _CudaKernel(self, module, kernel) for module, kernel in zip(self._modules.get(kernels), kernels)
         ]
-
-    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        if self.current_device() == self.index:
-            return self._allocate(tuple(shape), tuple(strides), dtype)  # It refuses a torch.Size.
-        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def counters(self) -> torch.Tensor:
         stream = self.current_stream(self.index)
@@ -121,6 +124,12 @@ class _CudaKernel:
         self._runtime = runtime
         self._module = module
         self._kernel = kernel
+        self._config = launch_config(kernel)  # It owns the attributes that `_fields` point to.
+        self._fields = struct.unpack(
+            CONFIG_FORMAT, ctypes.string_at(self._config.getPtr(), struct.calcsize(CONFIG_FORMAT))
+        )[1::2]
+        self._function = ctypes.c_void_p.from_param(int(module.function))
+        self._bind = _binder(runtime, kernel.parameters)
         self.registers: int = module.registers
         self.spilled_bytes: int = module.spilled_bytes
         with runtime.context.entered():
@@ -131,8 +140,7 @@ class _CudaKernel:
         kernel, function = self._kernel, self._module.function
         with self._runtime.context.entered():
             if kernel.cluster > 1:
-                config = launch_config(kernel, kernel.cluster, stream=0)
-                failed, clusters = api().cuOccupancyMaxActiveClusters(function, config)
+                failed, clusters = api().cuOccupancyMaxActiveClusters(function, self._config)
                 return 0 if failed else clusters * kernel.cluster
             failed, blocks = api().cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 function, kernel.threads, kernel.shared_bytes
@@ -140,58 +148,51 @@ class _CudaKernel:
             return 0 if failed else blocks * self._runtime.target.sms
 
     def bind(self, blocks: int) -> Callable[..., None]:
-        runtime, module, kernel = self._runtime, self._module, self._kernel
-        index, current_device, current_stream = runtime.index, runtime.current_device, runtime.current_stream
-        function, threads, shared_bytes = module.function, kernel.threads, kernel.shared_bytes
+        return self._bind(blocks, self._function, *self._fields, self._keep_if_captured, self._launch_again)
 
-        if kernel.cluster == 1 and not kernel.cooperative:
-            launch_plain = api().cuLaunchKernel
+    def _keep_if_captured(self) -> None:
+        if self._runtime.capturing():
+            self._runtime.captured.add(self._module)
 
-            def enqueue(stream: int, arguments: int) -> Any:
-                return launch_plain(
-                    function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, 0
-                )[0]
-        else:
-            launch_configured = api().cuLaunchKernelEx
-            # A config is never changed once made, so threads can share it.
-            config_for = functools.lru_cache(64)(functools.partial(launch_config, kernel, blocks))
-
-            def enqueue(stream: int, arguments: int) -> Any:
-                return launch_configured(config_for(stream), function, arguments, 0)[0]
-
-        def run(arguments: int) -> None:
-            stream = current_stream(index)
-            if stream and runtime.capturing():
-                runtime.captured.add(module)
-            # Asking for the current context costs too much. If it was the wrong one, the driver refuses.
-            if current_device() != index or enqueue(stream, arguments):
-                with runtime.context.entered():
-                    check(enqueue(stream, arguments), f"a launch of {blocks} blocks of {kernel.name}")
-            counts.launches += 1
-
-        return _packer(runtime, kernel.parameters)(run)
+    def _launch_again(self, blocks: int, config: Any, pointers: Any) -> None:
+        """Asking for the current context on each launch costs too much. The driver refuses a wrong one."""
+        with self._runtime.context.entered():
+            status = launch_function()(config, self._function, pointers, None)
+        check(status, f"a launch of {blocks} blocks of {self._kernel.name}")
 
 
 @functools.lru_cache(1024)
-def _packer(runtime: CudaRuntime, parameters: str) -> Callable[[Callable[[int], None]], Callable[..., None]]:
-    """Turns a function of packed arguments into one of tensors and numbers. Generated, to have no loop."""
+def _binder(runtime: CudaRuntime, parameters: str) -> Callable[..., Callable[..., None]]:
+    """Makes the launch functions of kernels with these parameters. They are generated, to have no loop."""
 
     class PerThread(threading.local):
         def __init__(self) -> None:
-            self.buffer = ArgumentBuffer(parameters)
+            buffer = ArgumentBuffer(parameters, prefix=CONFIG_FORMAT)
+            self.buffer = buffer.values, ctypes.byref(buffer.values), ctypes.byref(buffer.pointers)
             if runtime.current_device() == runtime.index:
                 runtime.context.adopt_thread()
 
     names = [f"a{i}" for i in range(len(parameters))]
     values = [f"0 if {a} is None else {a}.data_ptr()" if p == "P" else a for a, p in zip(names, parameters)]
     text = f"""
-def wrap(run):
+def bind(blocks, function, fields, more_fields, keep_if_captured, launch_again):
     def launch({", ".join(names)}):
-        buffer = per_thread.buffer
-        pack_into(buffer.values, 0, {", ".join(values)})
-        run(buffer.address)
+        values, config, pointers = per_thread.buffer
+        stream = current_stream({runtime.index})
+        if stream:
+            keep_if_captured()
+        pack_into(values, 0, blocks, fields, stream, more_fields, {", ".join(values)})
+        if enqueue(config, function, pointers, None):
+            launch_again(blocks, config, pointers)
+        counts.launches += 1
     return launch
 """
-    scope: dict[str, Any] = {"per_thread": PerThread(), "pack_into": struct.Struct(parameters).pack_into}
+    scope: dict[str, Any] = {
+        "counts": counts,
+        "current_stream": runtime.current_stream,
+        "enqueue": launch_function(),
+        "pack_into": struct.Struct(CONFIG_FORMAT + parameters).pack_into,
+        "per_thread": PerThread(),
+    }
     exec(compile(text, "<fusionfe launch>", "exec"), scope)
-    return scope["wrap"]
+    return scope["bind"]

@@ -1,8 +1,9 @@
 """The CUDA driver API: checked calls, and a device's context and description."""
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fusionfe.executor.runtime.interface import Kernel, Target
@@ -18,7 +19,7 @@ def api() -> Any:
 
 def check(status: Any, doing: str) -> None:
     if status:
-        raise RuntimeError(f"CUDA error {status.name} in {doing}")
+        raise RuntimeError(f"CUDA error {api().CUresult(status).name} in {doing}")
 
 
 def call(function: str, *arguments: object) -> Any:
@@ -26,6 +27,12 @@ def call(function: str, *arguments: object) -> Any:
     status, *results = getattr(api(), function)(*arguments)
     check(status, function)
     return results[0] if results else None
+
+
+@functools.cache
+def launch_function() -> Callable[..., int]:
+    """cuLaunchKernelEx itself. To convert its arguments, the bindings take three times as long as ctypes."""
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(call("cuGetProcAddress", b"cuLaunchKernelEx", 12000, 0)))
 
 
 class Context:
@@ -85,8 +92,12 @@ class Context:
         )
 
 
-def launch_config(kernel: Kernel, blocks: int, stream: int) -> Any:
-    """A `CUlaunchConfig`, which cluster and cooperative launches need."""
+CONFIG_FORMAT = "I28sP16s"
+"""A `CUlaunchConfig` for `struct`: the number of blocks, more fields, the stream, and the other fields."""
+
+
+def launch_config(kernel: Kernel) -> Any:
+    """A `CUlaunchConfig` for one cluster on the default stream."""
     ids = api().CUlaunchAttributeID
     attributes = []
     if kernel.cluster > 1:
@@ -102,9 +113,8 @@ def launch_config(kernel: Kernel, blocks: int, stream: int) -> Any:
         attributes.append(cooperative)
 
     config = api().CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = kernel.cluster, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
     config.sharedMemBytes = kernel.shared_bytes
-    config.hStream = stream
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config

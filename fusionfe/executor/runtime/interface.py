@@ -69,7 +69,10 @@ class Runtime(Protocol):
     def load(self, kernels: Sequence[Kernel]) -> list[LoadedKernel]:
         """Compiles those that no cache holds, in parallel."""
 
-    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def current_device(self) -> int | None:
+        """`empty`, `counters` and launches need this to be the index of `device`."""
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> torch.Tensor:
         """Unwritten memory, aligned to at least 16 bytes."""
 
     def counters(self) -> torch.Tensor:

@@ -85,6 +85,9 @@ class EmulatorRuntime:
         _written[storage] = np.zeros(size, np.uint8)
         return tensor
 
+    def current_device(self) -> None:
+        return None
+
     def counters(self) -> torch.Tensor:
         return self._counters
 
@@ -140,7 +143,7 @@ class _EmulatedKernel:
         buffers = (_Buffer * len(spans))(*spans)
         launch = _Launch(
             entry=ctypes.cast(self._library.symbols.emulator_entry, ctypes.c_void_p),
-            arguments=arguments.address,
+            arguments=ctypes.addressof(arguments.pointers),
             buffers=ctypes.addressof(buffers),
             buffer_count=len(spans),
             blocks=blocks,

@@ -1,0 +1,98 @@
+"""Recognises a call that is like an earlier one. The code is generated for each program, to have no loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from fusionfe import torch_private
+from fusionfe.records.dtypes import Category, category
+from fusionfe.records.program import Program
+
+BACKEND_VARIABLE = "FUSIONFE_BACKEND"
+
+Fits = Callable[[Any, Any, Any], bool]
+"""Takes a call's inputs, backend and device, unchecked. It may say no when it could have said yes."""
+
+
+def current_gpu() -> int | None:
+    """Without starting CUDA."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+
+class Keys:
+    """`numbers` are the scalar inputs on whose values a launcher depends."""
+
+    key: Callable[[Sequence[Any], str | None, torch.device | None], tuple[Any, ...]]
+    """All that the choice of a launcher depends on, except overlaps. On bad inputs it may raise."""
+
+    def __init__(self, program: Program, numbers: Collection[int] = ()) -> None:
+        self.numbers = frozenset(numbers)
+        types = {f"x{slot}": record.types[0] for slot, record in enumerate(program.inputs)}
+        tensors = [x for x, type in types.items() if type.is_tensor]
+        # A null pointer, as of a freed storage, must not pass for an aligned one.
+        shared = ["backend", "device", "environment(variable)"]
+        shared += [f"({x}.data_ptr() or 1) & 15" for x in tensors]
+        layouts = []
+        for slot, (x, type) in enumerate(types.items()):
+            if type.is_tensor:
+                layouts.append(f"type({x}), {x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.is_neg()")
+                layouts += [f"{x}.is_conj()"] * type.dtype.is_complex
+            elif slot in numbers:
+                shared.append(f"repr({x})")
+            else:
+                shared.append(f"type({x})")
+                shared += [f"int({x}) >> 63"] * (category(type.dtype) is Category.INTEGER)  # Does it fit?
+        unpack, state = f"[{', '.join(types)}] = inputs", f"({', '.join(shared)})"
+        text = f"""
+def key(inputs, backend, device):
+    {unpack}
+    return {state}, current_gpu(), {", ".join(layouts)}
+
+def tensors(inputs):
+    {unpack}
+    return [{", ".join(tensors)}]
+
+def recogniser(state, have_layouts, current_device, current, find_overlaps, overlaps):
+    def fits(inputs, backend, device):
+        if type(inputs) is not list and type(inputs) is not tuple:
+            return False
+        try:
+            {unpack}
+            return (
+                {state} == state
+                {"".join(f"and not {x}.is_nested " for x in tensors)}
+                and have_layouts({", ".join(tensors)})
+                and current_device() == current
+                and (find_overlaps is None or find_overlaps(inputs) == overlaps)
+            )
+        except Exception:
+            return False
+    return fits
+"""
+        # `os.environ.get` would take a tenth of a whole call. This is the dict behind it.
+        environ: Any = os.environ
+        self._scope: dict[str, Any] = {
+            "current_gpu": current_gpu,
+            "environment": environ._data.get,
+            "variable": environ.encodekey(BACKEND_VARIABLE),
+        }
+        exec(compile(text, "<fusionfe keys>", "exec"), self._scope)
+        self.key = self._scope["key"]
+
+    def recogniser(
+        self,
+        inputs: Sequence[Any],
+        key: tuple[Any, ...],
+        current_device: Callable[[], int | None],
+        find_overlaps: Callable[[Sequence[Any]], object] | None,
+        overlaps: object,
+    ) -> Fits:
+        """Recognises calls with this key and these overlaps, in a third of the time that a key takes."""
+        have_layouts = torch_private.tensor_checker(self._scope["tensors"](inputs))
+        return self._scope["recogniser"](
+            key[0], have_layouts, current_device, current_device(), find_overlaps, overlaps
+        )
