@@ -45,8 +45,10 @@ def _forced(kernel: int, plan: Plan) -> Any:
 
 def _random_plan(work: Work, default: Plan, target: Target, rng: random.Random) -> Plan:
     pick = rng.choice
-    columns = default.columns if rng.random() < 0.8 else not default.columns
+    columns = default.columns if rng.random() < 0.75 else not default.columns
     space = Space(work, columns)
+    if space.fold > 512:
+        raise Infeasible("a stripe would be too wide")
     vector = default.vector if columns == default.columns else widest_vector(work)
     threads = pick((128, 256, 256, 512, 512) if columns else (128, 256, 256, 512, 512, 1024))
     length = value_of(space.element.extent) // (1 if columns else vector)
@@ -78,6 +80,10 @@ def _random_plan(work: Work, default: Plan, target: Target, rng: random.Random) 
             plan, **{pick(("in_registers",) * 2 + ("in_shared",)): _ALL}, early=pick((True, False))
         )
     plan = dataclasses.replace(plan, in_shared=_ALL, in_registers=pick((0, 0, 64 // item, 128 // item)))
+    if rng.random() < 0.3:  # Resident blocks loop over the tiles, as few at once as fit on the chip.
+        fitting = target.sms * target.shared_per_sm * pick((0.9, 0.9, 1.3, 2, 4)) / (length * across * item)
+        teams = -(-tiles // math.ceil(tiles / max(fitting, 1)))
+        return dataclasses.replace(plan, split=max(target.sms * per_sm // teams, 1), stages=1)
     if grid > 1 and rng.random() < 0.4:
         return dataclasses.replace(plan, split=grid)
     split = min(math.ceil(length * across * item / (target.shared_per_sm * 0.9 / per_sm)), target.max_cluster)
@@ -102,6 +108,7 @@ def _changed_plan(plan: Plan, rng: random.Random) -> Plan:
         {"blocks_per_sm": scaled(plan.blocks_per_sm)},
         {"vector": min(scaled(plan.vector), 8)},
         {"early": not plan.early},
+        {"stages": int(not plan.stages)},
         {"stages": stepped(plan.stages or 3, 2), "in_shared": _ALL, "in_registers": 0},
         {"in_registers": max(min(plan.in_registers, 16) + (4 if up else -4), 0), "in_shared": _ALL},
         {"split": scaled(plan.split), "blocks_per_sm": scaled(plan.blocks_per_sm)},

@@ -138,6 +138,8 @@ CASES = {
     "stripes in registers": ("in registers", softmax, lambda: [rand(3, 45, 24)], columns(8, 16, 2, in_registers=3)),
     "stripes on the grid": ("the grid", batch_norm, lambda: norm_inputs(5, 24, 9, 7, channels_last=True), columns(8, 16, 2, split=2, **ALL_HOMES)),
     "stripes in a cluster": ("a cluster", batch_norm, lambda: norm_inputs(5, 40, 5, 7, channels_last=True), columns(8, 12, 5, in_shared=5, **CLUSTER)),
+    "looping stripes": ("the grid", batch_norm, lambda: norm_inputs(5, 72, 9, 7, channels_last=True), columns(8, 16, 2, split=2, stages=1, **ALL_HOMES)),
+    "looping rows": ("the grid", softmax, lambda: [rand(7, 3003)], rows(8, 32, split=2, stages=1, in_shared=6)),
     "two reduced runs": ("Rows", batch_norm, lambda: norm_inputs(9, 3, 6, 6), rows(4, 32, in_shared=3)),
     "folded images": ("Column", batch_norm, lambda: norm_inputs(11, 16, 3, 3), columns(8, 3, 9, in_shared=2, **CLUSTER)),
     "folded groups": ("Column", group_norm, lambda: norm_inputs(3, 64, 5, 7, channels_last=True)[:2], columns(8, 8, 4, in_shared=5)),

@@ -100,13 +100,9 @@ def combine(states: States, geometry: Geometry, is_last: bool) -> Buffer | None:
     text, plan, state = states.text, geometry.plan, states.name
     places = {}
     for piece, nbytes in geometry.scratch(states.reductions).items():
-        alternate = (
-            f" + turn * {nbytes // 2 // state_bytes(states.reductions)}" if plan.stages and nbytes else ""
-        )
         type = "u32" if piece == "ticket" else states.type
-        places[piece] = (
-            text.shared(type, text.fresh(piece), nbytes, alternate) if nbytes else f"({type}*)nullptr"
-        )
+        turn = f" + turn * {nbytes // 2 // state_bytes(states.reductions)}" * geometry.alternates(piece)
+        places[piece] = text.shared(type, text.fresh(piece), nbytes, turn) if nbytes else f"({type}*)nullptr"
     totals = places.get("totals")
     shape = f"{geometry.threads}, {geometry.groups}, {plan.split}"
 

@@ -24,7 +24,9 @@ class Items:
     stretch: Stretch
     packs: dict[Expr, str] = field(default_factory=dict)  # code for the place where item `i` keeps a value
     filled: set[Expr] = field(default_factory=set)
+    in_registers: set[Expr] = field(default_factory=set)
     in_flight: int = 0  # batches of asynchronous copies that nothing has waited for
+    afterwards: str = ""  # a statement for each item, once the last sweep is done with it
 
     @property
     def _batch(self) -> int:
@@ -68,6 +70,7 @@ class Items:
             if in_registers or self.stretch.home == "registers":
                 text.line(f"{scope.pack_type(e)} {name}[{count}];")
                 self.packs[e] = f"{name}[i]"
+                self.in_registers.add(e)
             else:
                 nbytes = max(stages, 1) * count * threads * scope.pack_width(e) * e.dtype.itemsize
                 text.shared(scope.pack_type(e), name, nbytes, " + threadIdx.x")
@@ -85,28 +88,31 @@ class Items:
             form in (Form.ALIGNED, Form.SCALAR) and not e.mask and scope.pack_width(e) * e.dtype.itemsize >= 4
         )
 
-    def fetch(self, outer: Values, loads: Sequence[Expr], in_registers: bool = False) -> None:
+    def missing(self, outer: Values) -> list[Expr]:
+        return [e for e in self.packs if e not in self.filled and self.can_fetch(outer, e)]
+
+    def fetch(self, outer: Values, loads: Sequence[Expr]) -> None:
         """Starts all these loads, for all items."""
-        if not loads:
-            return
+        if loads:
+            with outer.text.block(f"UNROLL for (int i = 0; i < {self.stretch.count}; i++)"):
+                self.fetch_item(outer, loads)
+
+    def fetch_item(self, outer: Values, loads: Sequence[Expr]) -> None:
         text, count = outer.text, int(self.stretch.count)
-        copies = not in_registers and self.stretch.home == "shared"
-        with text.block(f"UNROLL for (int i = 0; i < {count}; i++)"):
-            with self.item(outer) as scope:
-                for load in loads:
-                    assert isinstance(load, Load)
-                    hint = self._hint(load, is_last=True)
-                    if copies:
-                        function = f"copy_pack_async{'<LAST_USE>' * (hint == 'LAST_USE')}"
-                        text.line(
-                            f"{function}(&{self.packs[load]}, {scope.address(load, scope.varies(load))});"
-                        )
-                    else:
-                        text.line(f"{self.packs[load]} = {scope.load_pack(load, hint)};")
-            if copies and self.geometry.plan.stages < 2:
-                # Copies arrive in batches, so that work on the first overlaps with the flight of the others.
-                text.line(f"if ((i + 1) % {self._batch} == 0 || i == {count - 1}) commit_copies();")
-                self.in_flight = -(-count // self._batch)
+        copies = self.in_registers.isdisjoint(loads)
+        with self.item(outer) as scope:
+            for load in loads:
+                assert isinstance(load, Load)
+                hint = self._hint(load, is_last=True)
+                if copies:
+                    function = f"copy_pack_async{'<LAST_USE>' * (hint == 'LAST_USE')}"
+                    text.line(f"{function}(&{self.packs[load]}, {scope.address(load, scope.varies(load))});")
+                else:
+                    text.line(f"{self.packs[load]} = {scope.load_pack(load, hint)};")
+        if copies and self.geometry.plan.stages < 2:
+            # Copies arrive in batches, so that work on the first overlaps with the flight of the others.
+            text.line(f"if ((i + 1) % {self._batch} == 0 || i == {count - 1}) commit_copies();")
+            self.in_flight = -(-count // self._batch)
         self.filled.update(loads)
 
     def _hint(self, load: Load, is_last: bool) -> str:
@@ -132,7 +138,7 @@ class Items:
         ]
         batch, in_flight, self.in_flight = self._batch, self.in_flight, 0
         # Arrays of registers need constant indices.
-        unrolled = self.stretch.home == "registers" or bool(geometry.plan.stages)
+        unrolled = self.stretch.home == "registers" or bool(geometry.work.sides or self.in_registers)
         unrolled |= isinstance(count, int) and count <= (batch if loads else _MOST_UNROLLED)
         if unrolled and not loads and not in_flight:
             batch = int(count)
@@ -141,7 +147,7 @@ class Items:
         partial = not isinstance(count, int) or count % batch != 0
 
         @contextmanager
-        def batched() -> Iterator[Values]:
+        def batched(afterwards: str = "") -> Iterator[Values]:
             with text.block(f"UNROLL for (int {slot} = 0; {slot} < {batch}; {slot}++)"):
                 if not whole:
                     text.line(f"const {text.index_type} i = start + u;")
@@ -149,6 +155,8 @@ class Items:
                     text.line(f"if (i >= {count}) break;")
                 with self.item(outer, partial and self.stretch.home == "memory") as scope:
                     yield scope
+                if afterwards:
+                    text.line(afterwards)
 
         size, index = text.size(count), text.index_type
         if backwards and self.stretch.home == "memory":
@@ -161,13 +169,13 @@ class Items:
                 text.line("wait_copies<0>();")
             elif in_flight:
                 text.line(f"wait_copies_up_to<{min(in_flight - 1, 7)}>({in_flight - 1} - start / {batch});")
-            with batched() as scope:
+            with batched("" if later else self.afterwards) as scope:
                 scope.names |= names
                 for e in exprs:
                     if e in self.filled:
                         name = text.fresh("x")
                         text.line(f"auto {name} = {self.packs[e]};")
-                        if self.packs[e].endswith("[i]") and e.dtype.itemsize < 4:
+                        if e in self.in_registers and e.dtype.itemsize < 4:
                             text.line(f"keep_packed({name});")
                         scope.names[e] = scope.lane_of(e, name)
                 yield scope

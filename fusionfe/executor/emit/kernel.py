@@ -16,7 +16,7 @@ from fusionfe.executor.emit.values import Values
 from fusionfe.executor.nest import Nest
 from fusionfe.executor.plan.geometry import Geometry
 from fusionfe.executor.plan.plan import Infeasible
-from fusionfe.executor.plan.work import Sweep, is_result
+from fusionfe.executor.plan.work import is_result
 from fusionfe.executor.runtime.interface import Kernel
 from fusionfe.ir.expr import Expr, Field, Load, Op, walk
 from fusionfe.ir.index import Div, Index, Mod
@@ -88,7 +88,7 @@ class _Emitter:
         if geometry.cluster > 1:
             text.line("cluster_arrive();")
         self._place_thread()
-        with self._rows() if plan.stages else self._one_tile():
+        with self._many_tiles() if plan.stages else self._one_tile():
             for number in range(len(work.sweeps)):
                 self._sweep(number)
             self._store_groups()
@@ -119,11 +119,11 @@ class _Emitter:
         text.line(f"const int t = {'threadIdx.x' if plan.across == 1 else t};")
         if same(geometry.split, 1):
             part, tile = "0", block
-        elif same(geometry.tiles, 1):
+        elif same(geometry.teams, 1):
             part, tile = block, "0"
         elif self.space.columns and geometry.cluster == 1:
             # Blocks that start together read neighbouring stripes.
-            part, tile = (text.divide(function, block, geometry.tiles) for function in ("udiv", "umod"))
+            part, tile = (text.divide(function, block, geometry.teams) for function in ("udiv", "umod"))
         else:
             part, tile = (text.divide(function, block, geometry.split) for function in ("umod", "udiv"))
         text.line(f"const {index} part = {part}, {'first_tile' if plan.stages else 'tile'} = {tile};")
@@ -168,8 +168,7 @@ class _Emitter:
     def _fetch(self, home: str) -> None:
         for items in self.items:
             if items.stretch.home == home:
-                loads = [e for e in items.packs if e not in items.filled and items.can_fetch(self.values, e)]
-                items.fetch(self.values, loads)
+                items.fetch(self.values, items.missing(self.values))
 
     @contextmanager
     def _one_tile(self) -> Iterator[None]:
@@ -183,44 +182,26 @@ class _Emitter:
         yield
 
     @contextmanager
-    def _rows(self) -> Iterator[None]:
-        """A loop over tiles of rows, which copies those of the next stages while it works on one."""
+    def _many_tiles(self) -> Iterator[None]:
+        """A loop in which resident blocks stride over the tiles, and copy the next ones ahead."""
         geometry, plan, text = self.geometry, self.plan, self.text
-        index, tiles = text.index_type, text.size(geometry.tiles)
-        text.line(f"const {index} stride = gridDim.x / {plan.split};")
+        text.line(f"const {text.index_type} stride = gridDim.x / {plan.split};")
         self._fetch_constants()
         self._reserve()
         if self.sides:
             text.line(f"{self.sides.type} {self.sides.name}[{geometry.items}][{plan.vector}];")
-        scalars = {}
-        if plan.stages > 1:
-            for load in geometry.row_scalars:
-                nbytes = plan.stages * geometry.threads * load.dtype.itemsize
-                name = text.shared(self.values.pack_type(load), text.fresh("held"), nbytes, " + threadIdx.x")
-                scalars[load] = f"{name}[stage * {geometry.threads}]"
-            with text.block(f"const auto fetch = [&]({index} tile, int stage)", "};"):
-                with text.block(f"if (tile < {tiles})"):
-                    self._locate()
-                    self._fetch("shared")
-                    for load, place in scalars.items():
-                        text.line(f"copy_pack_async(&{place}, {self.values.address(load)});")
-                text.line("commit_copies();")
-            text.line(
-                f"UNROLL for (int stage = 0; stage < {plan.stages - 1}; stage++) fetch(first_tile + stage * stride, stage);"
-            )
+        ahead = plan.stages - 1
+        scalars = self._start_pipeline() if ahead else self._start_refills()
         if geometry.cluster > 1:
             text.line("cluster_wait();")
-        text.line("int stage = 0, turn = 0;")
-        with text.block(
-            f"NO_UNROLL for ({index} tile = first_tile; tile < {tiles}; tile += stride, turn ^= 1)"
-        ):
-            ahead = plan.stages - 1
+        text.line("int stage = 0, turn = 0;" if ahead else "int turn = 0;")
+        loop = f"{text.index_type} tile = first_tile; tile < {text.size(geometry.tiles)}; tile += stride"
+        with text.block(f"NO_UNROLL for ({loop}, turn ^= 1)"):
             if ahead:
                 text.line(f"fetch(tile + {ahead} * stride, stage == 0 ? {ahead} : stage - 1);")
                 text.line(f"wait_copies<{ahead}>();")
             outside, self.values = self.values, self.values.inner()
             self._locate()
-            self._fetch("shared")
             for load, place in scalars.items():
                 self.values.names[load] = name = text.fresh("v")
                 text.line(f"const {text.value_type(load.dtype)} {name} = {place}[0];")
@@ -229,9 +210,40 @@ class _Emitter:
             if ahead:
                 text.line(f"stage = stage == {ahead} ? 0 : stage + 1;")
 
+    def _start_pipeline(self) -> dict[Expr, str]:
+        """Defines `fetch`, which copies a whole tile into a stage. Returns the places of the row's scalars."""
+        geometry, stages, text = self.geometry, self.plan.stages, self.text
+        scalars: dict[Expr, str] = {}
+        for load in geometry.row_scalars:
+            nbytes = stages * geometry.threads * load.dtype.itemsize
+            name = text.shared(self.values.pack_type(load), text.fresh("held"), nbytes, " + threadIdx.x")
+            scalars[load] = f"{name}[stage * {geometry.threads}]"
+        with text.block(f"const auto fetch = [&]({text.index_type} tile, int stage)", "};"):
+            with text.block(f"if (tile < {text.size(geometry.tiles)})"):
+                self._locate()
+                self._fetch("shared")
+                for load in geometry.row_scalars:
+                    text.line(f"copy_pack_async(&{scalars[load]}, {self.values.address(load)});")
+            text.line("commit_copies();")
+        text.line(f"UNROLL for (int n = 0; n < {stages - 1}; n++) fetch(first_tile + n * stride, n);")
+        return scalars
+
+    def _start_refills(self) -> dict[Expr, str]:
+        """With one stage, an item's place in shared memory is filled for the next tile once it is free."""
+        text = self.text
+        for items in self.items:
+            if items.stretch.home == "shared" and (loads := items.missing(self.values)):
+                with text.block(f"const auto refill = [&]({text.index_type} tile, int i)", "};"):
+                    text.line(f"if (tile >= {text.size(self.geometry.tiles)}) return;")
+                    self._locate()
+                    items.fetch_item(self.values, loads)
+                text.line(f"UNROLL for (int i = 0; i < {items.stretch.count}; i++) refill(first_tile, i);")
+                items.afterwards = "refill(tile + stride, i);"
+        return {}
+
     def _fetch_constants(self) -> None:
         """Operands that are the same for all rows, such as weights, wait in registers."""
-        if not self.plan.early or self.geometry.peel is not None:
+        if not self.plan.early or self.space.columns or self.geometry.peel is not None:
             return
         exprs = dict.fromkeys(e for sweep in self.work.sweeps for e in sweep.exprs)
         constants = [e for e in exprs if self._is_swept(e) and e.axes.isdisjoint(self.space.kept)]
@@ -242,7 +254,7 @@ class _Emitter:
                 with self.text.block("" if loads else None):
                     if loads and self.geometry.has_idle_threads:
                         self.text.line("const bool active = true;")
-                    items.fetch(self.values, loads, in_registers=True)
+                    items.fetch(self.values, loads)
 
     def _sweep(self, number: int) -> None:
         geometry, text, sweeps = self.geometry, self.text, self.work.sweeps
@@ -263,7 +275,7 @@ class _Emitter:
             if number == 0 and home == "registers":
                 self._fetch(home)
             for items in (items for items in self.items if items.stretch.home == home):
-                self._visit(items, sweep, states, later, backwards=number % 2 == 1)
+                self._visit(items, number, states, later)
         if not states:
             return
         if number == 0:
@@ -280,15 +292,16 @@ class _Emitter:
             self.workspaces.append(workspace)
         states.name_results(self.values, [e for e in self.work.nest.exprs if isinstance(e, Field)])
 
-    def _visit(
-        self, items: Items, sweep: Sweep, states: States | None, later: set[Expr], backwards: bool
-    ) -> None:
+    def _visit(self, items: Items, number: int, states: States | None, later: set[Expr]) -> None:
+        sweep = self.work.sweeps[number]
         computed = walk(sweep.roots, lambda e: e in items.filled or e in self.values.names)
         saved = [
             e for e in computed if e in items.packs and e not in items.filled and e not in self.values.names
         ]
         with ExitStack() as stack:
-            scope = stack.enter_context(items.each(self.values, sweep.roots, later, backwards))
+            scope = stack.enter_context(
+                items.each(self.values, sweep.roots, later, backwards=number % 2 == 1)
+            )
             adders = (
                 [stack.enter_context(states.adding(scope, states.name, sweep.reductions))] if states else []
             )

@@ -107,10 +107,10 @@ class Geometry:
         if not work.over:
             items = plan.batch * plan.rounds
             self.split = ceil_div(self.swept.extent, plan.along * items)
-        self.blocks = self.tiles * self.split
+        self.teams = self.tiles  # sets of `split` blocks
         if plan.stages:
-            resident = max(self.target.sms * plan.blocks_per_sm // plan.split, 1)
-            self.blocks = min(self.tiles, resident) * plan.split
+            self.teams = min(self.tiles, max(self.target.sms * plan.blocks_per_sm // plan.split, 1))
+        self.blocks = self.teams * self.split
 
         self.stretches = [Stretch("registers", 0, 1, is_edge=True)] if self.peel is not None else []
         done = 0
@@ -137,6 +137,8 @@ class Geometry:
     @property
     def row_scalars(self) -> list[Load]:
         """What a pipeline copies ahead for each row."""
+        if self.space.columns:
+            return []
         loads = (e for sweep in self.work.sweeps for e in sweep.exprs if isinstance(e, Load))
         direct = (e for e in loads if not e.mask and not e.operands and e.dtype.itemsize >= 4)
         return list(dict.fromkeys(e for e in direct if e.axes and e.axes.isdisjoint(self.space.swept)))
@@ -204,11 +206,13 @@ class Geometry:
             places["totals"] = self.groups
         if self.cluster > 1:
             places["inbox"] = self.groups * self.cluster
-        # A loop over rows alternates between two copies, which saves a barrier.
-        size = state_bytes(reductions) * (2 if plan.stages else 1)
-        return {name: count * size for name, count in places.items()} | (
-            {"ticket": 4} if self.on_grid else {}
-        )
+        size = state_bytes(reductions)
+        pieces = {name: count * size * (1 + self.alternates(name)) for name, count in places.items()}
+        return pieces | ({"ticket": 4} if self.on_grid else {})
+
+    def alternates(self, piece: str) -> bool:
+        """A loop over tiles takes turns between two copies of this scratch, which saves a barrier."""
+        return bool(self.plan.stages) and piece not in ("cells", "ticket")
 
     def cells(self, across: int, along: int) -> int:
         """Threads that still hold states after the shuffles of `combine_columns`."""
@@ -233,25 +237,25 @@ class Geometry:
 
     def _check(self) -> None:
         plan, space, work = self.plan, self.space, self.work
-        rows = not space.columns
-        streams = any(stretch.home == "memory" for stretch in self.stretches)
-        problems = {
-            "a block has too many threads": self.threads > MOST_THREADS,
-            "a row's threads do not fill warps": rows
-            and (self.threads != plan.along * plan.across or (plan.along % WARP and WARP % plan.along)),
-            "a split row needs whole blocks": rows and work.over and plan.split > 1 and plan.across > 1,
-            "a stripe cuts through a group": plan.across * self.states % self.fold,
-            "the device has no such cluster": self.cluster > self.target.max_cluster,
-            "too many groups are split": self.on_grid and self.tiles > COUNTERS // 2,
-            "only rows of a reduction can be looped over": plan.stages
-            and (not rows or not work.over or self.on_grid),
-            "sums across rows must stay in registers": work.sides and (streams or not plan.stages),
-            "a pipeline runs through shared memory": plan.stages > 1
-            and any(s.home != "shared" and not s.is_edge for s in self.stretches),
-            "a tile needs a power of two": space.columns
-            and space.transposed
-            and (plan.across & (plan.across - 1) or self.threads != plan.along * plan.across),
-        }
-        for problem, present in problems.items():
+        homes = {stretch.home for stretch in self.stretches if not stretch.is_edge}
+        whole_warps = self.threads == plan.along * plan.across
+
+        def refuse(problem: str, present: object) -> None:
             if present:
                 raise Infeasible(problem)
+
+        refuse("a block has too many threads", self.threads > MOST_THREADS)
+        refuse("the device has no such cluster", self.cluster > self.target.max_cluster)
+        refuse("too many groups are split", self.on_grid and self.tiles > COUNTERS // 2)
+        if space.columns:
+            refuse("a stripe cuts through a group", plan.across * self.states % self.fold)
+            square = whole_warps and plan.across.bit_count() == 1
+            refuse("a tile needs a power of two", space.transposed and not square)
+        else:
+            refuse("rows cut through warps", not whole_warps or (plan.along % WARP and WARP % plan.along))
+            refuse("a split row needs whole blocks", work.over and plan.split > 1 and plan.across > 1)
+        if plan.stages:
+            refuse("only a reduction loops over tiles", not work.over)
+            refuse("blocks would leave the loop", self.on_grid and work.sweeps[-1].reductions)
+            refuse("a pipeline runs through shared memory", plan.stages > 1 and homes != {"shared"})
+        refuse("side sums must stay in registers", work.sides and ("memory" in homes or not plan.stages))

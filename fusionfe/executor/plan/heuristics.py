@@ -235,12 +235,13 @@ def _column_stripes(space: Space, target: Target) -> Iterator[Plan]:
 
 
 def _prefers_columns(work: Work, columns: Space) -> bool:
-    if columns.fold == 1:
-        return True
     vector = widest_vector(work)
-    short = columns.fold < 16 * vector or columns.fold % (vector // 2 or 1) != 0
-    return (
-        short and math.lcm(columns.fold, vector) <= 64 * vector and aligned_vector(columns, vector) == vector
+    if columns.folded > 64 * vector or (
+        columns.folded >= 16 * vector and columns.folded % (vector // 2 or 1) == 0
+    ):
+        return False
+    return columns.fold == 1 or (
+        math.lcm(columns.fold, vector) <= 64 * vector and aligned_vector(columns, vector) == vector
     )
 
 

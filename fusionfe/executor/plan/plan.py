@@ -22,7 +22,7 @@ class Plan:
     in_shared: int = 0
     batch: int = 4  # items whose loads are issued together
     rounds: int = 1  # batches a thread, without a reduction
-    stages: int = 0  # If set, blocks stay resident and stride over the rows, with so many rows in flight.
+    stages: int = 0  # If set, blocks stay resident and stride over the groups, with so many in flight.
     blocks_per_sm: int = 1  # that registers and shared memory must leave room for
     early: bool = False  # Also load at once what only a later sweep needs.
     load_hint: str = "ONCE"  # for the last read of large operands; see `Hint` in types.cuh

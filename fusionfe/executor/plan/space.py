@@ -45,12 +45,9 @@ class Space:
         self.swept = tuple(axis for axis in order if axis in swept)
         if columns and not work.over and self.transposed:
             self.swept = tuple(sorted(self.swept, key=lambda axis: -stride(self.transposed[0], axis)))
-        fold = _length(folded)
-        if columns and (
-            work.sides or not self.swept or not isinstance(fold, int) or len(folded) == len(self.kept)
-        ):
+        if columns and (work.sides or not self.swept or len(folded) == len(self.kept)):
             raise Infeasible("the nest has no columns")
-        self.fold = int(fold)
+        self.folded = _length(folded)
         self.group = Axis(_length(self.kept), "group")
         self.element = Axis(_length(self.swept), "element")
         self._digits = {
@@ -59,6 +56,11 @@ class Space:
             for axis, digit in zip(axes, unflatten(at(flat), [a.extent for a in axes]))
         }
         self._flat: dict[Index, Index] = {}
+
+    @property
+    def fold(self) -> int:
+        """A kernel that folds is specialised on how many columns make a group."""
+        return int(self.folded)
 
     @cached_property
     def transposed(self) -> list[Load]:
