@@ -13,7 +13,8 @@ import torch
 
 from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Keys
 from fusionfe.executor.launcher import Bind, Run
-from fusionfe.executor.pipeline import compile_program
+from fusionfe.executor.nvfuser import nvfuser_launcher
+from fusionfe.executor.pipeline import Watch, compile_program
 from fusionfe.executor.reference import run_reference
 from fusionfe.executor.runtime import Runtime, Target, cuda_runtime, emulator_runtime
 from fusionfe.executor.signature import (
@@ -25,11 +26,11 @@ from fusionfe.executor.signature import (
     overlap_finder,
     written_slots,
 )
-from fusionfe.records.inputs import check_inputs
+from fusionfe.records.inputs import check_inputs, outlines
 from fusionfe.records.layout import with_strides
 from fusionfe.records.program import Program
 
-BACKENDS = ("cuda", "emulator", "reference")
+BACKENDS = ("cuda", "emulator", "reference", "nvfuser")
 
 _MOST_KEPT_INPUTS = 4096  # over all of a program's launchers, whose size goes with its number of inputs
 _MOST_VARIANTS = 128
@@ -56,6 +57,11 @@ class _Launcher:
     run: Run
     find_overlaps: Callable[[Sequence[Any]], Overlaps] | None
     overlaps: Overlaps
+    inputs: list[Any]  # their outlines, for reports on the latest call
+
+
+def _never_fits(inputs: Any, backend: Any, device: Any) -> bool:
+    return False
 
 
 class Executor:
@@ -65,8 +71,9 @@ class Executor:
     a new one from a compiled variant whose guards hold; compiling a variant.
     """
 
-    def __init__(self, program: Program, target: Target | None = None) -> None:
+    def __init__(self, program: Program, target: Target | None = None, watch: Watch | None = None) -> None:
         self.program = program
+        self._watch = watch
         self.latest: _Launcher | None = None
         self.history: History = []
         self._target = target
@@ -100,9 +107,17 @@ class Executor:
 
     def _prepare(self, inputs: Sequence[Any], backend: str | None, wanted: torch.device | None) -> Run:
         device = check_inputs(self.program, inputs, wanted)
-        runtime = runtime_for(backend or os.environ.get(BACKEND_VARIABLE), device)
+        chosen = backend or os.environ.get(BACKEND_VARIABLE)
+        if chosen == "nvfuser":
+            launcher = _Launcher(
+                _never_fits, nvfuser_launcher(self.program, device), None, (), outlines(inputs)
+            )
+            return self._keep(self._keys.key(inputs, backend, wanted), launcher)
+        runtime = runtime_for(chosen, device)
         if runtime is None:
-            return lambda inputs, consume: run_reference(self.program, inputs, device)
+            evaluate = lambda inputs, consume: run_reference(self.program, inputs, device)  # noqa: E731
+            self.latest = _Launcher(_never_fits, evaluate, None, (), outlines(inputs))
+            return evaluate
         tensors = {slot: x for slot, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
         for slot, x in tensors.items():
             if x.numel() and not _has_memory(x):
@@ -119,10 +134,19 @@ class Executor:
                 run = functools.partial(_run_on, device, run)
             key = self._keys.key(inputs, backend, wanted)
             fits = self._keys.recogniser(inputs, key, runtime.current_device, find_overlaps, overlaps)
+            return self._keep(key, _Launcher(fits, run, find_overlaps, overlaps, outlines(inputs)))
+
+    def _keep(self, key: tuple[Any, ...], launcher: _Launcher) -> Run:
+        with self._lock:
             if len(self._launchers) >= self._most_launchers:
                 del self._launchers[next(iter(self._launchers))]
-            self.latest = self._launchers[key] = _Launcher(fits, run, find_overlaps, overlaps)
-        return run
+            self.latest = self._launchers[key] = launcher
+        return launcher.run
+
+    def known_inputs(self) -> list[list[Any]]:
+        """The outlines of the calls for which a launcher is kept."""
+        with self._lock:
+            return [launcher.inputs for launcher in self._launchers.values()]
 
     def _bind(self, inputs: Sequence[Any], runtime: Runtime, overlaps: Overlaps) -> Run:
         """From a variant whose guards hold, which is compiled if there is none."""
@@ -131,12 +155,12 @@ class Executor:
         kind = runtime, overlaps, [None if x is None else (x.dtype, is_aligned(x)) for x in tensors]
         shapes = [() if x is None else tuple(x.shape) for x in tensors]
         strides = [() if x is None else x.stride() for x in tensors]
-        for other, bind in reversed(self._variants):
+        for other, bind in self._variants:
             if other == kind and (run := bind(inputs, shapes, strides)):
                 return run
 
         signature = Signature(inputs, device, overlaps, self.history)
-        bind = compile_program(self.program, signature, runtime, self._target or runtime.target)
+        bind = compile_program(self.program, signature, runtime, self._target or runtime.target, self._watch)
         self._variants = [*self._variants[1 - _MOST_VARIANTS :], (kind, bind)]
         if signature.seen not in self.history:
             self.history = [*self.history[1 - _MOST_HISTORY :], signature.seen]
