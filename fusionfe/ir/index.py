@@ -5,12 +5,14 @@ The numerator of a `Div` or `Mod` is never negative, so generated code can divid
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from fusionfe.ir.dag import Interned
 from fusionfe.ir.sizes import (
     Shape,
     Size,
@@ -26,9 +28,9 @@ from fusionfe.ir.sizes import (
 _serials = itertools.count()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Axis:
-    """A variable in `range(extent)`."""
+    """A variable in `range(extent)`. Two are equal only if they are one object."""
 
     extent: Size
     name: str = "a"
@@ -38,7 +40,11 @@ class Axis:
         return f"{self.name}{self.serial}"
 
     def __hash__(self) -> int:
-        return hash((self.serial, self.extent))
+        return self.serial  # Not the address, so that sets of axes have the same order in every run.
+
+
+class _Dimension(Axis, metaclass=Interned):
+    """Stands for one dim of all tensors that have this size there."""
 
 
 @dataclass(frozen=True)
@@ -73,20 +79,23 @@ Atom: TypeAlias = Axis | Div | Mod | Loaded
 class Index:
     """`constant + sum(coefficient * atom)`."""
 
-    __slots__ = ("_hash", "constant", "terms")
+    __slots__ = ("_atoms", "_bounds", "_hash", "constant", "terms")
 
     def __init__(self, terms: Mapping[Atom, Size], constant: Size = 0) -> None:
-        self.terms = {atom: c for atom, c in terms.items() if not same(c, 0)}
+        self.terms = {atom: c for atom, c in terms.items() if type(c) is not int or c}
         self.constant = constant
-        self._hash = hash((frozenset(self.terms.items()), str(constant)))
+        self._hash = 0
+        self._bounds: tuple[Size, Size] | None = None
+        self._atoms: tuple[Atom, ...] | None = None
 
     def __hash__(self) -> int:
+        self._hash = self._hash or hash((frozenset(self.terms.items()), self.constant))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Index)
-            and self._hash == other._hash
+            and hash(self) == hash(other)
             and same(self.constant, other.constant)
             and self.terms == other.terms
         )
@@ -114,20 +123,24 @@ class Index:
     @property
     def bounds(self) -> tuple[Size, Size]:
         """The least and the greatest value."""
-        low = high = self.constant
-        for atom, c in self.terms.items():
-            least, most = _bounds(atom)
-            if c < 0:
-                least, most = most, least
-            low, high = low + c * least, high + c * most
-        return low, high
+        if self._bounds is None:
+            low = high = self.constant
+            for atom, c in self.terms.items():
+                least, most = _bounds(atom)
+                if c < 0:
+                    least, most = most, least
+                low, high = low + c * least, high + c * most
+            self._bounds = low, high
+        return self._bounds
 
-    def atoms(self) -> Iterator[Atom]:
+    def atoms(self) -> tuple[Atom, ...]:
         """All atoms, nested ones too."""
-        for atom in self.terms:
-            yield atom
-            if isinstance(atom, Div | Mod):
-                yield from atom.of.atoms()
+        if self._atoms is None:
+            found: list[Atom] = []
+            for atom in self.terms:
+                found += (atom, *atom.of.atoms()) if isinstance(atom, Div | Mod) else (atom,)
+            self._atoms = tuple(dict.fromkeys(found))
+        return self._atoms
 
     def is_multiple(self, of: Size) -> bool:
         return all(exact_quotient(c, of) is not None for c in (self.constant, *self.terms.values()))
@@ -168,7 +181,12 @@ def at(atom: Atom) -> Index:
 
 def dimensions(shape: Shape) -> tuple[Axis, ...]:
     """The axes that stand for a tensor's own dims. Equal shapes get equal ones, so equal views are equal."""
-    return tuple(Axis(size, "d", ~dim) for dim, size in enumerate(shape))
+    return tuple(_Dimension(size, "d", ~dim) for dim, size in enumerate(shape))
+
+
+def axes_over(shape: Shape) -> list[Axis]:
+    """New axes. A symbolic size that is 1 becomes the literal, so that its axis appears in no index."""
+    return [Axis(1 if size == 1 else size) for size in shape]
 
 
 def weighted_sum(indices: Iterable[Index], weights: Iterable[Size], constant: Size = 0) -> Index:
@@ -236,6 +254,7 @@ def _separate(index: Index, divisor: Size) -> tuple[Index, Index]:
     return q, r
 
 
+@functools.lru_cache(maxsize=4096)
 def _divmod(index: Index, divisor: Size) -> tuple[Index, Index]:
     if same(divisor, 1):
         return index, ZERO
@@ -271,7 +290,7 @@ def _divmod(index: Index, divisor: Size) -> tuple[Index, Index]:
 
 def _rejoin(index: Index) -> Index:
     """Puts neighbouring digits of one number together again: `x // n * n + x % n` is `x`."""
-    for _ in range(len(index.terms) - 1):
+    for _ in range(len(index.terms) - 1 if Mod in map(type, index.terms) else 0):
         joined = next(filter(None, (_join(index, a) for a in index.terms if isinstance(a, Mod))), None)
         if joined is None:
             break

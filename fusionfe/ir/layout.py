@@ -42,7 +42,7 @@ class Layout:
     def moving_dims(self) -> list[int]:
         """The dims along which the address changes, outermost first."""
         dims = [d for d, size in enumerate(self.shape) if size != 1 and self.strides[d] != 0]
-        return sorted(dims, key=lambda d: -value_of(self.strides[d]))
+        return sorted(dims, key=self.strides.__getitem__, reverse=True)
 
     def is_expanded(self, dim: int) -> bool:
         return self.strides[dim] == 0 and self.shape[dim] > 1

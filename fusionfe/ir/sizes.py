@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 
 class Guards:
@@ -22,15 +21,15 @@ class Guards:
         self.conditions[condition] = None
 
     def symbol(self, name: str, value: int) -> Sym:
-        return Sym({(_Factor(name, value, self),): 1})
+        """`name` is Python that computes it."""
+        return Sym({(_Factor(name, value, self),): 1}, value, self)
 
 
-@dataclass(frozen=True, order=True)
-class _Factor:
-    """A symbol, or a quotient that does not divide out. `text` is Python that computes it."""
+class _Factor(NamedTuple):
+    """A symbol, or a quotient that does not divide out."""
 
     text: str
-    value: int = field(compare=False)
+    value: int
     guards: Guards
 
 
@@ -40,11 +39,9 @@ _Terms: TypeAlias = dict[tuple[_Factor, ...], int]
 class Sym:
     __slots__ = ("_hash", "guards", "terms", "value")
 
-    def __init__(self, terms: _Terms) -> None:
-        self.terms = terms
-        self.value: int = sum(c * math.prod(f.value for f in m) for m, c in terms.items())
-        self.guards: Guards = next(m for m in terms if m)[0].guards
-        self._hash = hash(frozenset(terms.items()))
+    def __init__(self, terms: _Terms, value: int, guards: Guards) -> None:
+        self.terms, self.value, self.guards = terms, value, guards
+        self._hash = 0
 
     def __repr__(self) -> str:
         products = [
@@ -55,25 +52,30 @@ class Sym:
 
     def __hash__(self) -> int:
         # By structure, so that dicts compare, and guard, only sizes that are written alike.
+        self._hash = self._hash or hash(frozenset(self.terms.items()))
         return self._hash
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Sym):
+        if not isinstance(other, Size):
             return NotImplemented
+        if same(other, 0):
+            return self
         terms = dict(self.terms)
         for monomial, c in _terms(other).items():
             terms[monomial] = terms.get(monomial, 0) + c
-        return _size(terms)
+        return _size(terms, self.value + value_of(other))
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Sym):
+        if not isinstance(other, Size):
             return NotImplemented
+        if same(other, 1):
+            return self
         terms: _Terms = {}
         for left, a in self.terms.items():
             for right, b in _terms(other).items():
-                monomial = tuple(sorted(left + right))
+                monomial = tuple(sorted(left + right)) if right else left
                 terms[monomial] = terms.get(monomial, 0) + a * b
-        return _size(terms)
+        return _size(terms, self.value * value_of(other))
 
     def __radd__(self, other: int) -> Size:
         return self + other
@@ -139,9 +141,12 @@ def _terms(size: Size) -> _Terms:
     return size.terms if isinstance(size, Sym) else {(): size} if size else {}
 
 
-def _size(terms: _Terms) -> Size:
+def _size(terms: _Terms, value: int) -> Size:
     terms = {monomial: c for monomial, c in terms.items() if c}
-    return Sym(terms) if any(terms) else terms.get((), 0)
+    for monomial in terms:
+        if monomial:
+            return Sym(terms, value, monomial[0].guards)
+    return value
 
 
 def _decide(difference: Size, relation: str, opposite: str, outcome: bool) -> bool:
@@ -151,12 +156,12 @@ def _decide(difference: Size, relation: str, opposite: str, outcome: bool) -> bo
 
 
 def _floor_divide(a: Size, b: Size, guards: Guards) -> Size:
+    if b == 0:
+        raise ZeroDivisionError("a size is divided by zero")
     whole, rest = split_multiple(a, b)
     if isinstance(rest, int) and (isinstance(b, int) or rest == 0):
         return whole + (rest // b if isinstance(b, int) else 0)
-    if b == 0:
-        raise ZeroDivisionError("a size is divided by zero")
-    return whole + Sym({(_Factor(f"({rest} // ({b}))", value_of(rest) // value_of(b), guards),): 1})
+    return whole + guards.symbol(f"({rest} // ({b}))", value_of(rest) // value_of(b))
 
 
 def split_multiple(a: Size, b: Size) -> tuple[Size, Size]:
@@ -172,7 +177,7 @@ def split_multiple(a: Size, b: Size) -> tuple[Size, Size]:
             for factor in leading:
                 rest.remove(factor)
             quotient[tuple(rest)] = c // divisor[leading]
-    whole = _size(quotient)
+    whole = _size(quotient, sum(c * math.prod(f.value for f in m) for m, c in quotient.items()))
     remainder = a - whole * b
     return (whole, remainder) if len(divisor) == 1 or same(remainder, 0) else (0, a)
 
@@ -185,7 +190,9 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
 
 def same(a: Size, b: Size) -> bool:
     """Equal whatever the symbols are. Records no guard."""
-    return _terms(a) == _terms(b) if isinstance(a, Sym) or isinstance(b, Sym) else a == b
+    if isinstance(a, Sym):
+        return isinstance(b, Sym) and a.terms == b.terms
+    return not isinstance(b, Sym) and a == b
 
 
 def assume_less(a: Size, b: Size) -> bool:

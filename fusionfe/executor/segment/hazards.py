@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from fusionfe.executor.nest import Nest, Store
 from fusionfe.ir.expr import Expr, Load, Reduced, walk
 from fusionfe.ir.graph import Argument, Call, View, Write
-from fusionfe.ir.index import Axis, at, offset
+from fusionfe.ir.index import at, axes_over, offset
 from fusionfe.ir.layout import Buffer
 
 Step = Nest | Call
@@ -74,7 +74,7 @@ def protect(steps: list[Step]) -> list[list[Step]]:
 
 
 def _copy(source: Buffer, target: Buffer) -> Nest:
-    axes = [Axis(size) for size in target.layout.shape]
+    axes = axes_over(target.layout.shape)
     where = offset(map(at, axes), target.layout.strides)
     store = Store(target, where, Load(source.dtype, source, where, ()))
     return Nest(tuple(axis for axis in axes if axis in store.axes), (store,))

@@ -10,7 +10,18 @@ from fusionfe.executor.segment.anchors import choose_anchors
 from fusionfe.ir.dag import post_order
 from fusionfe.ir.expr import Clamped, Expr, Field, Holds, Load, Mask, Op, Reduced, literal, rewrite, walk
 from fusionfe.ir.graph import Call, Formula, Graph, Map, Node, Part, Read, Reduce, Reindex, Stored
-from fusionfe.ir.index import Axis, Div, Index, Loaded, Mod, at, dimensions, offset, open_conditions
+from fusionfe.ir.index import (
+    Axis,
+    Div,
+    Index,
+    Loaded,
+    Mod,
+    at,
+    axes_over,
+    dimensions,
+    offset,
+    open_conditions,
+)
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import exact_quotient, value_of
 
@@ -130,7 +141,7 @@ def initial_steps(graph: Graph) -> list[Nest | Call]:
 
     def add(node: Node, targets: Sequence[Buffer | None]) -> Nest:
         shape = node.inputs[0].shape if isinstance(node, Reduce) else node.shape
-        axes = kept = [Axis(size) for size in shape]
+        axes = kept = axes_over(shape)
         index = [at(axis) for axis in axes]
         values: list[Expr]
         if isinstance(node, Reduce):
