@@ -61,7 +61,7 @@ def _launches(work: Work, plan: Plan, target: Target) -> list[Launch]:
     geometry = Geometry(Space(work, plan.columns), plan, target)
     if not work.sides:
         return [emit(geometry, [])]
-    layout = Layout.dense((geometry.blocks // plan.split, geometry.space.element.extent))
+    layout = Layout.dense((geometry.teams, geometry.space.element.extent))
     partials = [Buffer(side.dtype, layout) for side in work.sides]
     return [emit(geometry, partials), *next(candidates(_finishing_nest(geometry, partials), target))]
 

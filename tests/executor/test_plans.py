@@ -41,6 +41,11 @@ def dropout_norm(fd, x, residual):
     fd.add_output(like(fd, total * fd.ops.rsqrt(fd.ops.sum(total * total, [1], keepdim=True)), x))
 
 
+def masked_centring(fd, grad, out):
+    masked = fd.ops.where(out > 0.0, fd.ops.cast(grad, DataType.Float), 0.0)
+    fd.add_output(like(fd, masked - fd.ops.sum(masked, [1], keepdim=True) / grad.size(1), grad))
+
+
 def picked_log_softmax(fd, x, target):
     wide = fd.ops.cast(x, DataType.Float)
     shifted = wide - fd.ops.max(wide, [1], keepdim=True)
@@ -129,6 +134,7 @@ CASES = {
     "peeled in place": ("peeled", two_pass_norm_in_place, lambda: [rand(5, 1101, dtype=F32)], rows(4, 32, **ALL_HOMES)),
     "odd address": ("peeled", softmax, lambda: [rand(5 * 512 + 3)[3:].view(5, 512)], rows(8, 32, in_registers=2)),
     "held draw": ("in shared", dropout_norm, lambda: [rand(3, 1544), rand(3, 1544)], rows(8, 32, **ALL_HOMES)),
+    "held masked": ("read again", masked_centring, lambda: [rand(3, 1544), rand(3, 1544)], rows(8, 32, **ALL_HOMES)),
     "held cat": ("in registers", rotate_and_normalise, lambda: [rand(7, 200)], rows(8, 32, 2, in_registers=1)),
     "pipelined cluster": ("a cluster", softmax, lambda: [rand(11, 2000)], rows(8, 32, in_shared=3, stages=2, **CLUSTER)),
     "streamed gather": ("peeled", picked_log_softmax, lambda: [rand(9, 2049), torch.randint(2049, (9, 1))], rows(8, 64, batch=3)),
@@ -147,8 +153,11 @@ CASES = {
     "both ways": ("Rows and columns", norm_backward, lambda: backward_inputs(37, 488), rows(8, 32, in_shared=2, stages=3, early=True)),
     "both ways, narrow": ("Rows and columns", norm_backward, lambda: backward_inputs(301, 24), rows(8, 4, 16, in_shared=1, stages=2, early=True)),
     "both ways, odd": ("Rows and columns", norm_backward, lambda: backward_inputs(21, 101), rows(1, 64, 2, in_registers=2, stages=1)),
+    "both ways, peeled": ("peeled", norm_backward, lambda: backward_inputs(29, 501), rows(8, 32, in_shared=2, stages=2, early=True)),
+    "both ways, peeled cluster": ("peeled", norm_backward, lambda: backward_inputs(19, 1403), rows(8, 32, in_registers=2, stages=1, **CLUSTER)),
     "both ways, cluster": ("a cluster", norm_backward, lambda: backward_inputs(9, 1400), rows(8, 32, in_shared=2, stages=2, **CLUSTER)),
     "flat": ("peeled", scale_and_shift, lambda: [rand(7, 333), rand(333), rand(7, 1)], rows(8, 64, batch=2)),
+    "ragged rows": ("peeled", scale_and_shift, lambda: [rand(7, 2051), rand(2051), rand(7, 1)], rows(8, 64, batch=2)),
     "hoisted": ("Column stripes", scale_and_shift, lambda: [rand(75, 40), torch.rand(40), torch.rand(40)], columns(8, 12, 5, batch=2, rounds=2)),
     "tiles": ("transpose", add_transposed, lambda: [rand(3, 72, 88), rand(3, 88, 72)], columns(8, 16, 4, batch=2)),
     "odd tiles": ("transpose", add_transposed, lambda: [rand(2, 45, 67), rand(2, 67, 45, dtype=F32)], columns(1, 4, 32, batch=8)),

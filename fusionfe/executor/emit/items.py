@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from fusionfe.executor.emit.values import Values, unrounded
 from fusionfe.executor.plan.geometry import Geometry, Stretch
 from fusionfe.executor.plan.space import Form
+from fusionfe.executor.plan.work import held_dtype
 from fusionfe.ir.expr import Expr, Load, walk
 from fusionfe.ir.sizes import same
 
@@ -26,6 +27,7 @@ class Items:
     filled: set[Expr] = field(default_factory=set)
     in_registers: set[Expr] = field(default_factory=set)
     in_flight: int = 0  # batches of asynchronous copies that nothing has waited for
+    sums: str = ""  # the array of its side sums
     afterwards: str = ""  # a statement for each item, once the last sweep is done with it
 
     @property
@@ -72,7 +74,7 @@ class Items:
                 self.packs[e] = f"{name}[i]"
                 self.in_registers.add(e)
             else:
-                nbytes = max(stages, 1) * count * threads * scope.pack_width(e) * e.dtype.itemsize
+                nbytes = max(stages, 1) * count * threads * scope.pack_width(e) * held_dtype(e).itemsize
                 text.shared(scope.pack_type(e), name, nbytes, " + threadIdx.x")
                 self.packs[e] = f"{name}[{f'(stage * {count} + i)' if stages > 1 else 'i'} * {threads}]"
 
@@ -175,7 +177,7 @@ class Items:
                     if e in self.filled:
                         name = text.fresh("x")
                         text.line(f"auto {name} = {self.packs[e]};")
-                        if e in self.in_registers and e.dtype.itemsize < 4:
+                        if e in self.in_registers and held_dtype(e).itemsize < 4:
                             text.line(f"keep_packed({name});")
                         scope.names[e] = scope.lane_of(e, name)
                 yield scope
@@ -220,4 +222,4 @@ class Items:
             text.line(f"{text.value_type(e.dtype)} {array}[{scope.pack_width(e)}];")
         yield [(unrounded(e), scope.lane_of(e, array)) for e, array in arrays.items()]
         for e, array in arrays.items():
-            text.line(f"{self.packs[e]} = pack<{text.stored_type(e.dtype)}>({array});")
+            text.line(f"{self.packs[e]} = pack<{text.stored_type(held_dtype(e))}>({array});")

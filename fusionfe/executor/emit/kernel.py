@@ -13,13 +13,13 @@ from fusionfe.executor.emit.precision import approximable
 from fusionfe.executor.emit.text import Operand, Text
 from fusionfe.executor.emit.tiles import stage_tiles
 from fusionfe.executor.emit.values import Values
-from fusionfe.executor.nest import Nest
+from fusionfe.executor.nest import Nest, Store
 from fusionfe.executor.plan.geometry import Geometry
 from fusionfe.executor.plan.plan import Infeasible
 from fusionfe.executor.plan.work import is_result
 from fusionfe.executor.runtime.interface import Kernel
 from fusionfe.ir.expr import Expr, Field, Load, Op, walk
-from fusionfe.ir.index import Div, Index, Mod
+from fusionfe.ir.index import Axis, Div, Index, Mod, at, flatten
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import Size, same
 
@@ -188,8 +188,10 @@ class _Emitter:
         text.line(f"const {text.index_type} stride = gridDim.x / {plan.split};")
         self._fetch_constants()
         self._reserve()
-        if self.sides:
-            text.line(f"{self.sides.type} {self.sides.name}[{geometry.items}][{plan.vector}];")
+        for items in self.items if self.sides else ():
+            items.sums = text.fresh("sums")
+            width = items.scope(self.values).frame.width
+            text.line(f"{self.sides.type} {items.sums}[{items.stretch.count}][{width}];")
         ahead = plan.stages - 1
         scalars = self._start_pipeline() if ahead else self._start_refills()
         if geometry.cluster > 1:
@@ -243,18 +245,27 @@ class _Emitter:
 
     def _fetch_constants(self) -> None:
         """Operands that are the same for all rows, such as weights, wait in registers."""
-        if not self.plan.early or self.space.columns or self.geometry.peel is not None:
+        if not self.plan.early or not self.sides:
             return
         exprs = dict.fromkeys(e for sweep in self.work.sweeps for e in sweep.exprs)
         constants = [e for e in exprs if self._is_swept(e) and e.axes.isdisjoint(self.space.kept)]
-        for items in self.items:
-            if items.stretch.home != "memory":
-                loads = [e for e in constants if items.can_fetch(self.values, e, in_registers=True)]
-                items.reserve(self.values, loads, in_registers=True)
-                with self.text.block("" if loads else None):
-                    if loads and self.geometry.has_idle_threads:
-                        self.text.line("const bool active = true;")
-                    items.fetch(self.values, loads)
+        loads = [[e for e in constants if items.can_fetch(self.values, e, True)] for items in self.items]
+        for items, wanted in zip(self.items, loads):
+            items.reserve(self.values, wanted, in_registers=True)
+        with self._any_row():
+            for items, wanted in zip(self.items, loads):
+                items.fetch(self.values, wanted)
+
+    @contextmanager
+    def _any_row(self) -> Iterator[None]:
+        """A scope outside the loop over tiles in which a thread has the items that it has in each row."""
+        with self.text.block(""):
+            if self.geometry.peel is not None:
+                self.text.line(f"const {self.text.index_type} tile = first_tile;")
+                self._locate()
+            elif self.geometry.has_idle_threads:
+                self.text.line("const bool active = true;")
+            yield
 
     def _sweep(self, number: int) -> None:
         geometry, text, sweeps = self.geometry, self.text, self.work.sweeps
@@ -306,8 +317,7 @@ class _Emitter:
                 [stack.enter_context(states.adding(scope, states.name, sweep.reductions))] if states else []
             )
             if self.sides and sweep.sides:
-                sums = f"{self.sides.name}[{items.stretch.first} + i]".replace("[0 + ", "[")
-                adders.append(stack.enter_context(self.sides.adding(scope, sums, sweep.sides)))
+                adders.append(stack.enter_context(self.sides.adding(scope, f"{items.sums}[i]", sweep.sides)))
             elements = stack.enter_context(items.saving(scope, saved))
             inputs = [value for r in (*sweep.reductions, *sweep.sides) for value in r.inputs]
             roots = [*inputs, *(e for e, _ in elements)]
@@ -334,24 +344,26 @@ class _Emitter:
 
     def _store_sides(self, sides: States) -> None:
         """Each block, or cluster, leaves one row of partial sums for the finishing launch."""
-        geometry, plan, text = self.geometry, self.plan, self.text
-        index, length = text.index_type, text.size(self.space.element.extent)
+        text = self.text
+        axes = (Axis(self.geometry.teams, "first_tile"), *self.space.swept)
+        offset = flatten([at(axis) for axis in axes], [axis.extent for axis in axes])
         text.line()
-        if plan.across > 1:
-            text.line("wait_all_copies();")
+        if self.plan.across > 1:
             text.line("__syncthreads();")
-        with text.block(f"UNROLL for (int i = 0; i < {geometry.items}; i++)"):
-            combine_sides(sides, geometry, f"{sides.name}[i]")
-            text.line(f"const {index} j = first + i * {plan.along * plan.split};")
-            with text.block(f"if (threadIdx.x < {plan.along} && j < {text.size(geometry.swept.extent)})"):
-                for (reduction, member), buffer in zip(sides.members.items(), self.side_sums):
-                    array, type = text.fresh("y"), text.value_type(reduction.dtype)
-                    text.line(f"{type} {array}[{plan.vector}];")
-                    text.line(
-                        f"UNROLL for (int k = 0; k < {plan.vector}; k++) {array}[k] = {sides.name}[i][k].{member}.value;"
-                    )
-                    place = f"{text.pointer(buffer)} + (first_tile * {length} + j * {plan.vector})"
-                    text.line(f"store_pack({place}, pack<{type}>({array}));")
+        with self._any_row():
+            for items in self.items:
+                with text.block(f"UNROLL for (int i = 0; i < {items.stretch.count}; i++)"):
+                    combine_sides(sides, self.geometry, f"{items.sums}[i]")
+                    first_row = f"if (threadIdx.x < {self.plan.along})" if self.plan.across > 1 else None
+                    with text.block(first_row), items.item(self.values) as scope:
+                        totals = [Field(side.dtype, side, "value") for side in self.work.sides]
+                        for total, member in zip(totals, sides.members.values()):
+                            scope.names[total] = f"{items.sums}[i][{scope.k}].{member}.value"
+                        stores = [
+                            Store(buffer, offset, total) for buffer, total in zip(self.side_sums, totals)
+                        ]
+                        with scope.storing(stores, (), "CACHED", ()):
+                            pass
 
 
 def emit(geometry: Geometry, side_sums: list[Buffer]) -> Launch:

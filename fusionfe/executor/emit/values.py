@@ -12,6 +12,7 @@ from fusionfe.executor.emit.precision import APPROXIMATIONS
 from fusionfe.executor.emit.text import Service, Text, constant, is_narrow
 from fusionfe.executor.nest import Access, Store
 from fusionfe.executor.plan.space import Form, Frame
+from fusionfe.executor.plan.work import held_dtype
 from fusionfe.ir.expr import (
     DRAWS,
     Clamped,
@@ -121,7 +122,7 @@ class Values:
         return self.frame.width if self.varies(e) else 1
 
     def pack_type(self, e: Expr) -> str:
-        return f"Pack<{self.text.stored_type(e.dtype)}, {self.pack_width(e)}>"
+        return f"Pack<{self.text.stored_type(held_dtype(e))}, {self.pack_width(e)}>"
 
     def lane_of(self, e: Expr, pack: str) -> str:
         return f"{pack}[{'k' if self.varies(e) else 0}]"

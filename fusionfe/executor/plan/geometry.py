@@ -8,7 +8,7 @@ from typing import Literal
 from fusionfe.executor.nest import Store, traffic
 from fusionfe.executor.plan.plan import Infeasible, Plan
 from fusionfe.executor.plan.space import Form, Frame, Space, packed_frame
-from fusionfe.executor.plan.work import state_bytes
+from fusionfe.executor.plan.work import held_dtype, state_bytes
 from fusionfe.executor.runtime.interface import COUNTERS, Target
 from fusionfe.ir.expr import Expr, Load, Reduced
 from fusionfe.ir.index import ZERO, Axis, Index, at
@@ -57,7 +57,7 @@ def aligned_vector(space: Space, widest: int) -> int:
 
 def peeled_start(space: Space, vector: int) -> Index | None:
     """If rows need a head and a tail peeled off to be read in vectors: where the heaviest of them start."""
-    if space.columns or space.work.sides or vector == 1:
+    if space.columns or vector == 1:
         return None
     starts = {a: start for a in space.work.large if (start := space.row_start(a)) is not None}
     aligned = {a: start for a, start in starts.items() if a.buffer.alignment == VECTOR_BYTES}
@@ -66,7 +66,8 @@ def peeled_start(space: Space, vector: int) -> Index | None:
         return None
     if not starts or space.element.extent < PEEL_FROM * vector:
         return None
-    return aligned[max(aligned, key=lambda a: (isinstance(a, Store), traffic(a)))] if aligned else ZERO
+    start = aligned[max(aligned, key=lambda a: (isinstance(a, Store), traffic(a)))] if aligned else ZERO
+    return None if space.work.sides and not all(atom is space.group for atom in start.terms) else start
 
 
 class Geometry:
@@ -109,7 +110,11 @@ class Geometry:
             self.split = ceil_div(self.swept.extent, plan.along * items)
         self.teams = self.tiles  # sets of `split` blocks
         if plan.stages:
-            self.teams = min(self.tiles, max(self.target.sms * plan.blocks_per_sm // plan.split, 1))
+            teams = max(self.target.sms * plan.blocks_per_sm // plan.split, 1)
+            if work.sides and self.peel is not None:
+                # All of a team's rows are then peeled alike, so each thread stays with its columns.
+                teams = max(teams // plan.vector, 1) * plan.vector
+            self.teams = min(self.tiles, teams)
         self.blocks = self.teams * self.split
 
         self.stretches = [Stretch("registers", 0, 1, is_edge=True)] if self.peel is not None else []
@@ -154,7 +159,7 @@ class Geometry:
         if stages > 1:
             free -= stages * self.threads * sum(load.dtype.itemsize for load in self.row_scalars)
         values = self.prefetched if stages > 1 else self.work.held
-        item = self.threads * self.plan.vector * sum(e.dtype.itemsize for e in values)
+        item = self.threads * self.plan.vector * sum(held_dtype(e).itemsize for e in values)
         return max(free // max(item * stages, 1), 0)
 
     @property
@@ -258,4 +263,7 @@ class Geometry:
             refuse("only a reduction loops over tiles", not work.over)
             refuse("blocks would leave the loop", self.on_grid and work.sweeps[-1].reductions)
             refuse("a pipeline runs through shared memory", plan.stages > 1 and homes != {"shared"})
+        refuse(
+            "rows of a block are peeled differently", work.sides and self.peel is not None and plan.across > 1
+        )
         refuse("side sums must stay in registers", work.sides and ("memory" in homes or not plan.stages))

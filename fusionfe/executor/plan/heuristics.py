@@ -102,7 +102,7 @@ def _elementwise(work: Work, target: Target) -> Iterator[Plan]:
     rows = Space(work, columns=False)
     vector, _ = _row_vector(rows)
     batch = _batch(work, vector)
-    while batch > 1 and rows.element.extent < 4 * target.sms * 128 * batch * vector:
+    while batch > 1 and rows.group.extent * rows.element.extent < 4 * target.sms * 128 * batch * vector:
         batch //= 2
     yield Plan(False, vector, 128, batch=batch)
 
@@ -168,19 +168,21 @@ def _resident_rows(space: Space, target: Target) -> Iterator[Plan]:
 
 def _both_ways(space: Space, target: Target) -> Iterator[Plan]:
     work = space.work
-    vector = aligned_vector(space, widest_vector(work))
-    packs = _capped(space.element.extent // vector, 1 << 20)
+    vector, peeled = _row_vector(space)
+    packs = _capped((space.element.extent - 2 * (vector - 1) * peeled) // vector, 1 << 20)
     sums = sum(max(side.dtype.itemsize // 4, 1) for side in work.sides) * vector  # registers an item
-    most = max(48 // sums, 1)
-    if packs > 512 * most:
+    most = _clamp(48 // sums, 1, 6)
+    split = _power_above(packs / (512 * most))
+    if split > min(target.max_cluster, 2):
         return
+    packs = -(-packs // split)
     items = min(range(1, most + 1), key=lambda n: (_team(packs / n) > 512, _team(packs / n) * n, abs(n - 2)))
-    along = _team(packs / items)
-    across = max(128 // along, 1)
+    along = max(_team(packs / items), WARP if peeled else 1)
+    across = 1 if peeled or split > 1 else max(128 // along, 1)
     threads = along * across
     per_sm = _clamp(target.registers_per_sm // (threads * (56 + items * (sums + 6))), 1, 8)
-    plan = Plan(False, vector, along, across, batch=items, blocks_per_sm=per_sm, early=True)
-    for stages in (3, 2):
+    plan = Plan(False, vector, along, across, split, split > 1, batch=items, blocks_per_sm=per_sm, early=True)
+    for stages in (3, 2) if vector * _loaded_bytes(work) >= 4 * len(work.large_loads) else ():
         yield replace(plan, in_shared=items, stages=stages)
     yield replace(plan, in_registers=items, stages=1, blocks_per_sm=1, early=False)
 

@@ -13,9 +13,10 @@ from fusionfe.executor.plan.work import Work
 from fusionfe.ir.expr import Load, Mask
 from fusionfe.ir.index import Axis, Index, at, open_conditions, unflatten
 from fusionfe.ir.layout import VECTOR_BYTES
-from fusionfe.ir.sizes import Size, product, same
+from fusionfe.ir.sizes import Size, exact_quotient, product
 
 _FEWEST_SWEPT = 16  # Fewer points do not repay a tile, or values hoisted out of the sweep.
+_LONG_ROW = 2048  # elements
 
 
 def _length(axes: Sequence[Axis]) -> Size:
@@ -41,6 +42,8 @@ class Space:
             swept.difference_update(folded)
         elif columns:
             swept = self._transposed_run() or self._broadcast_axes()
+        elif not work.over:
+            swept = self._ragged_run() or swept
         self.kept = tuple(axis for axis in order if axis not in swept)
         self.swept = tuple(axis for axis in order if axis in swept)
         if columns and not work.over and self.transposed:
@@ -81,6 +84,17 @@ class Space:
             if stride(self.transposed[0], axis) == points(run):
                 run.append(axis)
         return set(run)
+
+    def _ragged_run(self) -> set[Axis]:
+        """Long rows that vectors do not divide. Swept one by one, no pack straddles two of them."""
+        nest = self.work.nest
+        run = list(nest.order[-1:])
+        for axis in reversed(nest.order[:-1]):
+            if any(stride(a, axis) != stride(a, run[0]) * points(run) for a in nest.accesses):
+                length = _length(run)
+                return set(run) if exact_quotient(length, 8) is None and length >= _LONG_ROW else set()
+            run.append(axis)
+        return set()
 
     def _broadcast_axes(self) -> set[Axis]:
         """Axes along which small operands, such as a channel's scale, stay the same."""
@@ -172,7 +186,3 @@ def packed_frame(space: Space, vector: int, packs: Size) -> tuple[Frame, Axis, A
         return Frame(space, at(kept) * vector + at(lane), at(swept), lane), kept, swept
     kept, swept = Axis(space.group.extent, "row"), Axis(packs, "j")
     return Frame(space, at(kept), at(swept) * vector + at(lane), lane), kept, swept
-
-
-def is_one(size: Size) -> bool:
-    return same(size, 1)

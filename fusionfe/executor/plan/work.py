@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+
 from fusionfe.executor.nest import Access, Nest, Store
-from fusionfe.ir.expr import DRAWS, Expr, Field, Load, Op, Reduced, walk
+from fusionfe.ir.expr import DRAWS, Expr, Field, Literal, Load, Op, Reduced, walk
 from fusionfe.ir.graph import Write
 from fusionfe.ir.index import Axis
 
@@ -31,6 +33,26 @@ class Sweep:
 
 def is_result(e: Expr) -> bool:
     return isinstance(e, Field)
+
+
+def held_dtype(e: Expr) -> torch.dtype:
+    """The narrowest dtype known to hold the value exactly: a masked bf16 gradient is still a bf16."""
+    if not isinstance(e, Op) or e.dtype != torch.float32:
+        return e.dtype
+    # A product with a 0 or 1, or a choice between a value and 0.
+    neutral = {"mul": _is_mask, "where": _is_zero}.get(e.name)
+    match [x for x in e.inputs[-2:] if not neutral(x)] if neutral else ():
+        case [Op(name="cast", inputs=(Expr(dtype=torch.bfloat16 | torch.float16) as narrow,))]:
+            return narrow.dtype
+    return e.dtype
+
+
+def _is_mask(e: Expr) -> bool:
+    return isinstance(e, Op) and e.name == "cast" and e.inputs[0].dtype == torch.bool
+
+
+def _is_zero(e: Expr) -> bool:
+    return isinstance(e, Literal) and e.value == 0
 
 
 class Work:
@@ -112,7 +134,7 @@ class Work:
         earlier: set[Expr] = set()
 
         def new_bytes(values: dict[Expr, None]) -> float:
-            return sum(e.dtype.itemsize for e in values if e not in held)
+            return sum(held_dtype(e).itemsize for e in values if e not in held)
 
         def cheapest(sweep: Sweep, loads_only: bool) -> dict[Expr, None]:
             needs: dict[Expr, dict[Expr, None]] = {}
@@ -136,7 +158,7 @@ class Work:
     @property
     def held_bytes(self) -> int:
         """For each element."""
-        return sum(e.dtype.itemsize for e in self.held)
+        return sum(held_dtype(e).itemsize for e in self.held)
 
 
 def state_bytes(reductions: list[Reduced]) -> int:
