@@ -42,10 +42,12 @@ class Before:
 
     def sizes(self, x: Node) -> list[Any]:
         """As arguments, these carry x's sizes into a backward graph that does not get x."""
-        sizes = enumerate(map(plain, traced(x).shape))
-        return [
-            n if isinstance(n, int) else self.node(torch.ops.aten.sym_size.int, (x, d), n) for d, n in sizes
-        ]
+        sizes = [plain(size) for size in traced(x).shape]
+        for dim, size in enumerate(sizes):
+            if not isinstance(size, int):
+                sizes[dim] = self.node(torch.ops.aten.sym_size.int, (x, dim), size)
+                sizes[dim].meta.pop("recompute", None)
+        return sizes
 
     def replace_with(self, node: Node) -> None:
         self._anchor.replace_all_uses_with(node)

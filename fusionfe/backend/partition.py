@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusionfe import torch_private
 from fusionfe.backend.editing import Before, calls
-from fusionfe.backend.rewrites import speed_up
+from fusionfe.backend.rewrites import CASTS, speed_up
 from fusionfe.prims.placement import fusion_device_type, unusable
 from fusionfe.prims.rules import factories, norms, pooling
 from fusionfe.prims.traced import same, traced
@@ -31,7 +31,7 @@ _MAX_POOLS = {
 
 def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
     graph = joint.graph
-    speed_up(graph)
+    graph.eliminate_dead_code()
     for node in calls(graph, aten.native_batch_norm_backward.default):
         if node.args[7]:  # In training it does not read the running statistics.
             node.args = (*node.args[:3], None, None, *node.args[5:])
@@ -48,6 +48,7 @@ def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **option
     forward = _forward_nodes(graph, num_fwd_outputs)
     for node in fused(*_NORMS):
         _repeat_norm_in_backward(node, forward)
+    speed_up(graph)  # Last, as it merges nodes of the backward with their equals in the forward.
     return torch_private.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
 
 
@@ -120,4 +121,4 @@ def _repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
 
 
 def _is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())

@@ -8,10 +8,10 @@ from torch.fx import Graph, Node
 
 from fusionfe import torch_private
 from fusionfe.backend.editing import Before, calls
-from fusionfe.prims.traced import is_static, traced
+from fusionfe.prims.traced import is_static, same_shape, traced
 
 aten = torch.ops.aten
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 # Below this many rows, columns or terms, the copies cost more than an aligned product saves.
 _SMALLEST_PADDED_PRODUCT = 256
 
@@ -27,6 +27,9 @@ def speed_up(graph: Graph) -> None:
         _skip_sum_of_scattered(node)
     _merge_equal_nodes(graph)
     graph.eliminate_dead_code()
+    for node in graph.find_nodes(op="output")[0].all_input_nodes:
+        if node.target is aten._to_copy.default:
+            _widen_in_product(node)
 
 
 def _align_product(node: Any) -> None:
@@ -58,7 +61,7 @@ def _align_product(node: Any) -> None:
         is_transposed = False
         if not rows and not columns:
             return x
-        while x.target is aten.t.default or (x.target is aten.permute.default and list(x.args[1]) == [1, 0]):
+        while _is_transpose(x):
             x, is_transposed, rows, columns = x.args[0], not is_transposed, columns, rows
         x = edit.call(aten.constant_pad_nd.default, x, [0, columns, 0, rows])
         return edit.call(aten.t.default, x) if is_transposed else x
@@ -71,6 +74,35 @@ def _align_product(node: Any) -> None:
         product = edit.call(aten.slice.Tensor, product, 1, 0, int(n))
         product = edit.call(aten.clone.default, product, memory_format=torch.contiguous_format)
     edit.replace_with(product)
+
+
+def _widen_in_product(cast: Any) -> None:
+    """A weight's gradient under autocast: cuBLAS can store its float32 sums itself, which saves a pass."""
+    chain = [cast.args[0]]
+    while _is_transpose(chain[-1]):
+        chain.append(chain[-1].args[0])
+    product, wide = chain[-1], traced(cast)
+    if product.target is not aten.mm.default or any(len(node.users) > 1 for node in chain):
+        return
+    narrow = traced(product)
+    if wide.dtype != torch.float32 or narrow.element_size() != 2 or not narrow.is_floating_point():
+        return
+    if wide.device != narrow.device or not _has_widening_product(wide.device):
+        return
+    if len(chain) % 2 and same_shape(wide.stride(), narrow.stride()):
+        Before(cast).replace_with(Before(product).node(aten.mm.dtype, (*product.args, torch.float32), wide))
+        for node in chain:
+            cast.graph.erase_node(node)
+
+
+def _has_widening_product(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _is_transpose(node: Any) -> bool:
+    return node.target is aten.t.default or (
+        node.target is aten.permute.default and list(node.args[1]) == [1, 0]
+    )
 
 
 def _split_convolution_bias(node: Any) -> None:
@@ -97,7 +129,7 @@ def _split_bias_gradient(node: Any) -> None:
 def _skip_sum_of_scattered(node: Any) -> None:
     """A row of zeros with one value scattered into it sums to that value, as in cross-entropy's backward."""
     scatter, dtypes = node.args[0], [traced(node).dtype]
-    while scatter.target in _CASTS:
+    while scatter.target in CASTS:
         dtypes.append(traced(scatter).dtype)
         scatter = scatter.args[0]
     if scatter.target is not aten.scatter.src or node.kwargs or tuple(node.args[2:]) != (True,):

@@ -18,12 +18,12 @@ Table = dict[Any, Callable[..., Any]]
 _ALSO = """_adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _fused_rms_norm _log_softmax batch_norm_backward cauchy diagonal_scatter dist elu exponential gelu geometric
     hardtanh lcm leaky_relu linalg_vector_norm log_normal narrow_copy normal permute_copy rrelu_with_noise_backward
-    view_copy"""
+    view_copy ldexp round unbind_copy"""
 # ATen's own kernels beat these decompositions, or they lead only to other ops without a rule.
 _NEVER = """_euclidean_dist _scaled_dot_product_flash_attention_for_cpu baddbmm col2im embedding_dense_backward
     im2col index_add index_copy index_fill isin max_unpool2d max_unpool3d unfold_backward"""
 # These have rules, but the partitioner knows only what they decompose to as views.
-_ALWAYS = {"aten.detach.default", "aten._unsafe_view.default"}
+_ALWAYS = {"aten.detach.default", "aten._unsafe_view.default", "aten.transpose.int"}
 
 _OURS: Table = {}
 
@@ -81,10 +81,15 @@ def _nll_loss_backward(
     counted = target != ignore_index
     classes = torch.where(counted, target, 0).long()
     grad = grad / total_weight if reduction == 1 else grad
-    grad = grad if weight is None else grad * weight.take(classes)
+    grad = grad if weight is None else grad * aten.index(weight, [classes])
     shape = [*x.shape[:dim], 1, *x.shape[dim + 1 :]]
     zeros = torch.full(x.shape, 0, dtype=x.dtype, device=x.device)
     return zeros.scatter(dim, classes.reshape(shape), torch.where(counted, -grad, 0).reshape(shape))
+
+
+@_decomposes(aten.take.default)
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    return aten.index(x.reshape(-1), [index.contiguous()])
 
 
 # Random ops are written with `rand_like`, which the partitioner knows not to repeat.
@@ -197,6 +202,11 @@ def _foreach_forms() -> Table:
     }
 
 
+def _for_floats_only(decomposition: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+    dtype = kwargs.get("dtype")
+    return decomposition(*args, **kwargs) if dtype is None or dtype.is_floating_point else NotImplemented
+
+
 @functools.cache
 def decompositions() -> Table:
     never = {f"aten.{name}{suffix}" for name in _NEVER.split() for suffix in ("", "_")}
@@ -205,6 +215,10 @@ def decompositions() -> Table:
         for op, function in torch_private.stock_decompositions(_overloads(_ALSO)).items()
         if str(op) in _ALWAYS or (rule_for(op) is None and str(op).rpartition(".")[0] not in never)
     }
+    for op in table.keys() & _overloads(
+        "linspace logspace"
+    ):  # For integers these round otherwise than eager.
+        table[op] = functools.partial(_for_floats_only, table[op])
     table |= _OURS | _foreach_forms()
     names = {str(op).split(".")[1] for op in table if str(op).startswith("aten.")} | ruled_ops("aten")
     return table | _in_place_forms(

@@ -37,6 +37,7 @@ _SIZE_QUERIES = {"aten.sym_size", "aten.sym_numel", "aten.sym_stride", "aten.sym
 _PRODUCTS = {f"aten.{name}" for name in "mm bmm addmm baddbmm addbmm addmv _int_mm".split()}  # noqa: SIM905
 # Their state tensors are traced with another device or shape than the real ones, which a definition checks.
 _INEXACTLY_TRACED = ("attention", "rnn", "lstm", "gru", "ctc_loss", "embedding_bag")
+_NO_RULE = "there is no rule for it"
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -107,6 +108,8 @@ class Placement:
             return Place.OUTSIDE, "it is not an ATen op"
         if not tensors_in(traced(node)):
             return Place.OUTSIDE, "it gives no tensor" if tensors_in(_operands(node)) else None
+        if any(part in name for part in _INEXACTLY_TRACED):
+            return Place.OUTSIDE, "attention is a library call" if "attention" in name else _NO_RULE
         if reason := unusable(node, self._device_type):
             return Place.OUTSIDE, reason
         if is_write(node):
@@ -121,7 +124,7 @@ class Placement:
             return Place.OUTSIDE, reason or obstacle
         if name in _PRODUCTS or "convolution" in name:
             reason = "matrix products and convolutions are library calls"
-        return Place.LIBRARY, reason or "there is no rule for it"
+        return Place.LIBRARY, reason or _NO_RULE
 
     def _is_fusable_view(self, node: Node) -> bool:
         if not self._views_can_wait or unusable(node, self._device_type):
@@ -201,6 +204,8 @@ def unusable(node: Node, device_type: str) -> str | None:
     device = results[0].device if results else None
     if device is None or device.type != device_type:
         return f"it runs on {device}"
+    if any("val" not in operand.meta for operand in node.all_input_nodes):
+        return "tracing did not record an operand's type"
     for x in results + tensors_in(operands):
         if x.dtype not in _DTYPES:
             return f"it uses {x.dtype}"
@@ -251,15 +256,13 @@ def _obstacle_to_library_call(node: Node) -> str | None:
         return "it writes to an argument"
     if "c10d" in name or "dtensor" in name:
         return "it is a collective"
-    if any(part in name for part in _INEXACTLY_TRACED):
-        return "attention is a library call" if "attention" in name else "there is no rule for it"
     if _has_tag(node, torch.Tag.nondeterministic_seeded):
         return "there is no rule for this random op"
     results = traced(node) if isinstance(traced(node), (list, tuple)) else []
     if any(x.device != device for x in tensors_in(_operands(node))) or not all(
         x is None or isinstance(x, torch.Tensor) for x in results
     ):
-        return "there is no rule for it"
+        return _NO_RULE
     return None
 
 

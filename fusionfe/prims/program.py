@@ -13,12 +13,22 @@ from torch.fx.node import map_arg
 
 from fusionfe import torch_private
 from fusionfe.definition import FusionDefinition
+from fusionfe.executor.dispatch import executor_for
 from fusionfe.prims.placement import Place, Placement, Region, is_write
 from fusionfe.prims.recording import is_host_number, record
 from fusionfe.prims.report import GraphReport, LeftToAten, publish, source_line
 from fusionfe.prims.traced import SYMBOLIC, op_name, plain, traced
+from fusionfe.records.program import RecordError
 
 Program = Callable[[list[Any]], Any]
+_IN_PLACE_VIEWS = {
+    "aten.as_strided_",
+    "aten.detach_",
+    "aten.squeeze_",
+    "aten.t_",
+    "aten.transpose_",
+    "aten.unsqueeze_",
+}
 
 
 def lower(module: GraphModule, kind: str, *, strict: bool = False) -> Program:
@@ -53,9 +63,18 @@ def _tidy(module: GraphModule) -> None:
             node.meta["val"] = operator.attrgetter(node.target)(module)
         elif is_write(node):
             node.replace_all_uses_with(node.args[0])
+        elif op_name(node) in _IN_PLACE_VIEWS and not _changes_a_given_tensor(node):
+            # Later users take this node, not its argument, so a plain view serves them as well.
+            node.target = operator.attrgetter(str(node.target).replace("_.", "."))(torch.ops)
         elif op_name(node) == "aten._assert_tensor_metadata":  # Tracing has checked it.
             module.graph.erase_node(node)
     module.graph.eliminate_dead_code()
+
+
+def _changes_a_given_tensor(node: Node) -> bool:
+    while torch_private.is_op_overload(node.target) and torch_private.mutates_arguments(node.target):
+        node = node.all_input_nodes[0]
+    return node.op != "call_function"
 
 
 class _Host:
@@ -81,6 +100,8 @@ class _Host:
         self._bind(node, self._graph.create_node(node.op, node.target, args, kwargs))
 
     def add_region(self, region: Region) -> None:
+        if not region.outputs and not any(map(is_write, region.nodes)):  # Only its sizes were wanted.
+            return
         definition, sources = record(region, self._placement)
         self.definitions.append(definition)
         inputs = []
@@ -156,7 +177,13 @@ def _formula(expression: Any, *symbols: Any) -> Callable[..., Any]:
 
 
 def _runner(definition: FusionDefinition, device: torch.device) -> Program:
+    program = definition.program
+    run = executor_for(program).run
+
     def run_definition(inputs: list[Any]) -> list[torch.Tensor]:
-        return definition.execute(inputs, device=device)
+        try:
+            return run(inputs, None, device, consume=True)
+        except RecordError as error:
+            raise program.error(program.records[error.position], error.reason) from None
 
     return run_definition

@@ -124,6 +124,14 @@ def _div(out: Result, a: Operand, b: Operand, rounding_mode: str | None = None) 
     operands = _promoted(out, (a, b), out.dtype, rounded=rounding_mode is not None)
     if rounding_mode == "floor":
         return out.recorder.map("floordiv", *operands)
+    if (
+        out.traced.is_cuda
+        and out.dtype.is_floating_point
+        and not rounding_mode
+        and isinstance(b, (int, float))
+        and b
+    ):
+        return operands[0] * (1 / b)  # as eager does there
     quotient = out.recorder.map("div", *operands)
     return _to_whole("trunc", quotient.to(out.dtype)) if rounding_mode else quotient
 
@@ -224,8 +232,6 @@ def _copy(out: Result, _: Value, source: Operand, *__: Any) -> Value:
     return _convert(out, source) if isinstance(source, Value) else out.recorder.full([], source, out.dtype)
 
 
-@rule(
-    "aten.clone aten.lift_fresh_copy aten._conj_physical prims.clone prims.copy_strided prims.conj_physical"
-)
+@rule("aten.clone aten.lift_fresh_copy aten._conj_physical prims.clone prims.copy_strided")
 def _clone(out: Result, x: Value, *_: Any, **__: Any) -> Value:
     return x

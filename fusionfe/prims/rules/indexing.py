@@ -9,7 +9,7 @@ import torch
 
 from fusionfe.prims.rules.table import Result, rule
 from fusionfe.prims.rules.views import slice_start
-from fusionfe.prims.traced import Number, Size, same, same_shape
+from fusionfe.prims.traced import Number, Size, is_dense, is_static, memory_order, same, same_shape
 from fusionfe.prims.values import Operand, Value, replaced
 
 
@@ -76,6 +76,24 @@ def _slice_scatter(
 def _select_scatter(out: Result, x: Value, part: Value, dim: int, index: Size) -> Value:
     chosen = _positions(x, dim).eq(slice_start(index, x.shape[dim]))
     return chosen.where(part.to(out.dtype).unsqueeze(dim % x.ndim), x)
+
+
+def _leaves_some(
+    x: torch.Tensor, source: torch.Tensor, size: Any, strides: Any, offset: Any = None
+) -> str | None:
+    layout = [*x.shape, *size, *strides, x.storage_offset(), offset or 0]
+    fits = is_static(layout) and not (offset or x.storage_offset()) and source.numel() == x.numel()
+    if fits and is_dense(x) and is_dense(torch.empty_strided(size, strides, device="meta")):
+        return None
+    return "it is fused only where it replaces all of a tensor"
+
+
+@rule("aten.as_strided_scatter prims.as_strided_scatter", unless=_leaves_some)
+def _replace_all(out: Result, x: Value, source: Value, size: Any, strides: Any, *_: Any) -> Value:
+    """The backward of a pooling to 1x1 in channels-last has this."""
+    order = memory_order(x.traced)
+    in_memory = source.permute(sorted(range(source.ndim), key=lambda dim: -strides[dim]))
+    return in_memory.reshape([x.shape[dim] for dim in order]).permute([order.index(d) for d in range(x.ndim)])
 
 
 def _is_empty(x: torch.Tensor, *_: Any, **__: Any) -> str | None:

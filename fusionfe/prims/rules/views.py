@@ -9,7 +9,7 @@ import torch
 
 from fusionfe.prims.rules.table import Result, rule
 from fusionfe.prims.traced import Size, is_dense, is_static, memory_order, same, shape_of
-from fusionfe.prims.values import Value
+from fusionfe.prims.values import Value, replaced
 
 # Views that are known by their strides alone; see `restrided`.
 BY_STRIDES = {"aten.as_strided", "aten.diagonal", "aten.unfold", "prims.as_strided"}
@@ -17,7 +17,7 @@ BY_STRIDES = {"aten.as_strided", "aten.diagonal", "aten.unfold", "prims.as_strid
 
 @rule(
     """aten.view.default aten._unsafe_view aten._reshape_alias aten.squeeze aten.alias aten.detach
-    aten.lift_fresh prims.collapse_view prims.split_dim prims.squeeze prims.view_of prims.conj""",
+    aten.lift_fresh prims.collapse_view prims.split_dim prims.squeeze prims.view_of""",
     is_view=True,
 )
 def _view(out: Result, x: Value, *_: Any) -> Value:
@@ -37,6 +37,11 @@ def _unsqueeze(out: Result, x: Value, dim: int) -> Value:
 @rule("aten.permute prims.transpose", is_view=True)
 def _permute(out: Result, x: Value, dims: Sequence[int]) -> Value:
     return x.permute([dim % x.ndim for dim in dims])
+
+
+@rule("aten.transpose.int", is_view=True)
+def _transpose(out: Result, x: Value, a: int, b: int) -> Value:
+    return x.permute(replaced(replaced(range(x.ndim), a, b % x.ndim), b, a % x.ndim)) if x.ndim else x
 
 
 @rule("aten.t", is_view=True)

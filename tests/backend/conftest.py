@@ -1,0 +1,23 @@
+import pytest
+
+import fusionfe
+from fusionfe.prims import reports
+
+
+@pytest.fixture
+def graphs():
+    """The reports of the graphs that the test compiles."""
+    with reports() as found:
+        yield found
+
+
+@pytest.fixture
+def left_to_aten(backend, graphs):
+    """A set of the ops that the test may leave to ATen. Afterwards, all else must have run as kernels."""
+    allowed, launches = set(), fusionfe.stats().launches
+    yield allowed
+    assert graphs
+    left = {x.op.removeprefix("aten.") for graph in graphs for x in graph.left_to_aten}
+    assert {"attention" if "attention" in op else op for op in left} <= allowed
+    if backend != "reference" and (not left or any(graph.fused for graph in graphs)):
+        assert fusionfe.stats().launches > launches

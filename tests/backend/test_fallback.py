@@ -1,0 +1,129 @@
+"""Nothing fails for lack of a rule, and the report says what was left to ATen."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def reasons(graphs):
+    return {left.op: left.reason for graph in graphs for left in graph.left_to_aten}
+
+
+def test_unknown_op_is_a_library_call_in_one_definition(device, compiled, check, graphs):
+    def fn(x):
+        return (x.abs() + 1).digamma().sort(1).values * 2
+
+    check(compiled(fn), fn, lambda: torch.randn(4, 9, device=device))
+    (report,) = graphs
+    assert len(report.definitions) == 1
+    assert "inference graph: 3 ops fused, 2 left to ATen" in str(report)
+    assert f'1 aten.digamma: there is no rule for it (File "{__file__}"' in str(report)
+
+
+def test_complex_numbers_run_between_definitions(device, compiled, check, graphs):
+    def fn(x):
+        pairs = torch.view_as_complex(x.sin())
+        return torch.view_as_real(pairs * pairs.conj().exp()) + x
+
+    check(compiled(fn), fn, lambda: torch.randn(6, 2, device=device))
+    assert reasons(graphs)["aten.exp"] == "it uses torch.complex64"
+    assert len(graphs[0].definitions) == 2
+
+
+def test_data_dependent_sizes_and_numbers(device, compiled, check, graphs):
+    def fn(x):
+        positive = x[x.sin() > 0]
+        return positive * 2, x * (x > 0).sum().item() + positive.sum()
+
+    check(compiled(fn), fn, lambda: torch.randn(20, device=device))
+    assert reasons(graphs)["aten.index"] == "a size depends on a tensor's contents"
+
+
+def test_control_flow(device, compiled, check):
+    def fn(x):
+        return torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t.cos(), [x * 2]) + 1
+
+    run = compiled(fn)
+    for shift in (-3, 3):
+        check(run, fn, lambda: torch.randn(5, device=device) + shift)
+
+
+def test_custom_op_that_writes(device, compiled, check):
+    @torch.library.custom_op("fusionfe_test::double_", mutates_args=["x"])
+    def double_(x: torch.Tensor) -> None:
+        x.mul_(2)
+
+    def fn(x):
+        before = x + 1
+        double_(x[1:])
+        return before * x
+
+    check(compiled(fn), fn, lambda: torch.randn(5, device=device))
+
+
+def test_result_with_gaps_keeps_its_strides(device, compiled):
+    def fn(x):
+        return torch.empty_strided((3, 4), (10, 2), device=x.device).copy_(x.sin())
+
+    x = torch.randn(3, 4, device=device)
+    torch.testing.assert_close(compiled(fn)(x), fn(x), check_stride=True)
+
+
+def test_cpu_tensors_beside_the_device(device, compiled, check):
+    def fn(x, scale, counts):
+        counts += 1
+        return x * (scale * 2) + counts.to(x.device)
+
+    check(compiled(fn), fn, lambda: (torch.randn(5, device=device), torch.tensor(1.5), torch.arange(5)))
+
+
+def test_disjoint_parts_of_one_buffer_are_not_traced_again(device, compiled, check, graphs):
+    def fn(a, b):
+        a += b
+
+    run = compiled(fn)
+    for rows in [(0, 1), (2, 1), (1, 3)]:
+        check(run, fn, lambda: [buffer[row] for buffer in [torch.randn(4, 8, device=device)] for row in rows])
+    assert len(graphs) == 1
+
+
+def test_overlap_that_moves(device, compiled, check, graphs):
+    def fn(a, b):
+        a.mul_(2)
+        return a + b
+
+    run = compiled(fn)
+    for start in (2, 9, 3, 2, 3):
+        check(
+            run,
+            fn,
+            lambda: [base[i : i + 8] for base in [torch.randn(20, device=device)] for i in (0, start)],
+        )
+    assert len(graphs) == 3
+
+
+def test_strict_names_the_op_and_the_line(compiled):
+    with pytest.raises(Exception, match=r'aten.cumsum: there is no rule for it \(File ".*test_fallback.py"'):
+        compiled(lambda x: x.cumsum(0) + 1, options={"strict": True})(torch.ones(3))
+
+
+@pytest.mark.parametrize("setting", [{"options": {"fast": True}}, {"mode": "max-autotune"}], ids=str)
+def test_unknown_setting(compiled, setting):
+    with pytest.raises(Exception, match=r"unknown option 'fast'|has no modes"):
+        compiled(lambda x: x + 1, **setting)(torch.ones(3))
+
+
+def test_import_offers_the_backend_without_loading_dynamo():
+    script = """
+import sys, torch, fusionfe
+assert not {"torch._dynamo", "sympy", "fusionfe.prims"} & set(sys.modules)
+import importlib.metadata
+importlib.metadata.entry_points = lambda **_: importlib.metadata.EntryPoints()  # as if not installed
+assert torch.compile(lambda x: x + 1, backend="fusionfe")(torch.ones(1)) == 2
+assert "fusionfe.backend.compiler" in sys.modules
+assert not any("fusionfe.backend" in type(finder).__module__ for finder in sys.meta_path)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])

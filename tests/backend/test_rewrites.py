@@ -1,0 +1,122 @@
+"""The graph rewrites keep eager's results, and do what they are for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def leaf(*shape, device, dtype=torch.float32):
+    return torch.randn(*shape, device=device, dtype=dtype, requires_grad=True)
+
+
+def run_and_differentiate(fn, *args):
+    """The result and the gradients, and the dtype and shape of what was saved besides the arguments."""
+    saved = []
+
+    def remember(t):
+        saved.extend([(t.dtype, tuple(t.shape))] if all(t.data_ptr() != a.data_ptr() for a in args) else [])
+        return t
+
+    with torch.autograd.graph.saved_tensors_hooks(remember, lambda t: t):
+        out = fn(*args)
+    seed = torch.arange(out.numel(), device=out.device).cos().reshape(out.shape).to(out.dtype)
+    return [out, *torch.autograd.grad(out, [a for a in args if a.requires_grad], seed)], saved
+
+
+def compare(compiled, fn, *args, tol=1e-4):
+    got, saved = run_and_differentiate(compiled(fn), *args)
+    want, _ = run_and_differentiate(fn, *args)
+    torch.testing.assert_close(got, want, rtol=tol, atol=tol, equal_nan=True)
+    assert got[0].stride() == want[0].stride()
+    return saved
+
+
+def library_calls(graphs, name):
+    records = [r for graph in graphs for fd in graph.definitions for r in fd.program.records]
+    return [r for r in records if r.op == "aten" and name in str(r.args[0])]
+
+
+@pytest.mark.parametrize(
+    "settings", [(3, 2, 1), (2,), (3, 1, 1, 2), ((2, 3), (3, 2), (1, 0), 1, True)], ids=str
+)
+def test_max_pool_saves_a_byte_a_window(device, compiled, left_to_aten, settings):
+    x = torch.randint(-2, 3, (2, 3, 9, 10), device=device).float()  # with many ties
+    x[0, 0], x[0, 1, 3, 4] = -torch.inf, torch.nan
+    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    ((dtype, _),) = compare(compiled, lambda t: F.max_pool2d(t * 2, *settings), x)
+    assert dtype == torch.int8
+
+
+NORMS = {
+    "batch": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True).relu_(),
+    "group": lambda x, w, b: F.silu(F.group_norm(x, 2, w, b)),
+    "layer": lambda x, w, b: F.gelu(F.layer_norm(x, [6], w, b)),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_activation_after_a_norm_saves_only_statistics(device, compiled, left_to_aten, name):
+    x = leaf(4, 6, 5, 6, device=device)
+    saved = compare(compiled, NORMS[name], x, leaf(6, device=device), leaf(6, device=device))
+    assert len(saved) == 2 and x.shape not in [shape for _, shape in saved]
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"label_smoothing": 0.1}], ids=str)
+def test_cross_entropy(device, compiled, graphs, left_to_aten, options):
+    logits, target = leaf(6, 50, device=device, dtype=torch.bfloat16), torch.arange(6, device=device)
+    saved = compare(
+        compiled,
+        lambda x, t: F.cross_entropy(x.float(), t, ignore_index=2, **options),
+        logits,
+        target,
+        tol=1e-2,
+    )
+    assert logits.shape not in [shape for _, shape in saved]
+    row_sums = [r for r in graphs[1].definitions[0].program.records if r.op == "sum" and r.types[0].sizes]
+    assert len(row_sums) == ("label_smoothing" in options)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_unaligned_product_is_padded(device, compiled, graphs, left_to_aten, has_bias):
+    left_to_aten.update(["mm", "addmm"])
+    shapes = [(256, 264), (259, 264), (259,)][: 2 + has_bias]
+    args = [(torch.randn(shape, device=device) / 4).bfloat16().requires_grad_() for shape in shapes]
+    compare(compiled, lambda *tensors: F.linear(*tensors), *args, tol=3e-2)
+    products = library_calls(graphs, "mm")
+    assert [product.types[0].sizes[-1] % 8 for product in products] == [0, 0, 0]
+    assert [graph.fused["aten.constant_pad_nd"] for graph in graphs] == [1 + has_bias, 1]
+
+
+def test_convolution_bias_is_fused(device, compiled, graphs, left_to_aten):
+    left_to_aten.update(["convolution", "convolution_backward"])
+    args = leaf(2, 3, 6, 6, device=device), leaf(4, 3, 3, 3, device=device), leaf(4, device=device)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        compare(compiled, lambda *tensors: F.conv2d(*tensors).tanh(), *args)
+    assert "aten.add" in graphs[0].fused and "aten.sum" in graphs[1].fused
+
+
+def test_autocast_saves_one_copy_of_a_shared_input(device, compiled, graphs, left_to_aten):
+    left_to_aten.add("mm")
+
+    @torch.autocast(device, torch.bfloat16)
+    def fn(x, a, b):
+        y = x.sin()
+        return F.linear(y, a) + F.linear(y, b)
+
+    saved = compare(compiled, fn, *(leaf(n, 16, device=device) for n in (5, 8, 8)), tol=3e-2)
+    assert saved.count((torch.bfloat16, (5, 16))) == 1
+    # On a GPU the products give the weights' gradients in float32 at once.
+    widens = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    assert len(library_calls(graphs, "mm.dtype")) == 2 * widens
+
+
+def test_equal_results_have_their_own_storage(device, compiled):
+    x = leaf(4, 4, device=device)
+    results = compiled(lambda t: (t.sin(), t.sin(), t.sin().t(), t.clone(), t + 0))(x)
+    assert len({t.data_ptr() for t in (x, *results)}) == 6
+
+
+def test_pooled_channels_last_backward_is_fused(device, compiled, left_to_aten):
+    x = leaf(2, 4, 3, 3, device=device).contiguous(memory_format=torch.channels_last)
+    compare(compiled, nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), x)

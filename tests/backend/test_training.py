@@ -1,0 +1,190 @@
+"""What training needs of the backend: optimisers, autocast, changing shapes, checkpointing, graph breaks."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fusionfe
+
+
+def gradients(forward, module, *args):
+    out = forward(*args)
+    seed = torch.arange(out.numel(), device=out.device).cos().reshape(out.shape).to(out.dtype)
+    return [out, *torch.autograd.grad(out, list(module.parameters()), seed)]
+
+
+def small_network(device):
+    layers = [nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 5)).to(device)
+
+
+OPTIMIZERS = {
+    "adamw": lambda p: torch.optim.AdamW(p, lr=0.1, foreach=False),
+    "adamw_foreach": lambda p: torch.optim.AdamW(p, lr=0.1, foreach=True),
+    "sgd_foreach": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, weight_decay=0.1, foreach=True),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer_step(device, compiled, left_to_aten, name):
+    ours = [torch.randn(shape, device=device, requires_grad=True) for shape in [(5, 8), (8,)]]
+    theirs = copy.deepcopy(ours)
+    steps = [torch.compile(OPTIMIZERS[name](ours).step, backend="fusionfe"), OPTIMIZERS[name](theirs).step]
+    for _ in range(3):
+        for a, b in zip(ours, theirs):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        for step in steps:
+            step()
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_foreach_ops(device, compiled, check, left_to_aten):
+    def fn(a, b, c, d):
+        torch._foreach_addcmul_([a, b], [c, d], [c, d], [0.5, 2.0])
+        torch._foreach_maximum_([c, d], 0.25)
+        return *torch._foreach_norm([a, b]), *torch._foreach_pow(2.0, [c, d])
+
+    check(compiled(fn), fn, lambda: [torch.randn(n, device=device) for n in (5, 9, 5, 9)])
+
+
+def test_running_statistics_cost_no_launch(backend, device, compiled):
+    """The statistics are updated by the kernel that computes them."""
+    if backend == "reference":
+        pytest.skip("the reference evaluator launches nothing")
+    x, launches = torch.randn(4, 3, 5, 5, device=device), []
+    for statistics in [(None, None), (torch.zeros(3, device=device), torch.ones(3, device=device))]:
+        before = fusionfe.stats().launches
+        compiled(F.batch_norm)(x, *statistics, training=True)
+        launches.append(fusionfe.stats().launches - before)
+    assert launches == [1, 1]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_one_graph_serves_changing_sizes(device, compiled, graphs, left_to_aten, layout):
+    left_to_aten.update(["convolution", "convolution_backward", "addmm", "mm", "as_strided_scatter"])
+    reference = small_network(device).to(memory_format=layout)
+    module = copy.deepcopy(reference)
+    run = compiled(module, dynamic=True)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        for shape in [(6, 3, 9, 12), (7, 3, 14, 11)]:
+            x = torch.randn(shape, device=device).contiguous(memory_format=layout)
+            got, want = gradients(run, module, x), gradients(reference, reference, x)
+            torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+            torch.testing.assert_close(module.state_dict(), reference.state_dict())
+    assert [graph.kind for graph in graphs] == ["forward", "backward"]
+
+
+def test_sizes_as_numbers_and_results(device, compiled, check, left_to_aten):
+    def fn(x, n):
+        rows, columns = x.shape
+        scaled = x[: rows // 2, -n:] * columns**-0.5 + torch.arange(n, device=x.device)
+        return scaled.reshape(-1), x.t()[n], torch.full([rows * columns], rows / n, device=x.device)
+
+    run = compiled(fn, dynamic=True)
+    for rows, columns, n in [(8, 9, 3), (13, 6, 4)]:
+        check(run, fn, lambda: (torch.randn(rows, columns, device=device), n))
+
+
+def test_autocast(device, compiled, left_to_aten):
+    left_to_aten.update(["addmm", "mm"])
+    module = nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.LayerNorm(24), nn.Linear(24, 8), nn.Softmax(1))
+    module, x = module.to(device), torch.randn(6, 16, device=device)
+    under_autocast = torch.autocast(device, torch.bfloat16)
+    got, want = (gradients(under_autocast(forward), module, x) for forward in (compiled(module), module))
+    torch.testing.assert_close(got, want, rtol=0.05, atol=0.02)
+
+
+def test_graph_break(device, compiled, graphs, left_to_aten):
+    module = nn.LayerNorm(8).to(device)
+
+    def fn(x):
+        y = module(x).sin()
+        return module(y * 2) if y.sum() > -1e9 else y
+
+    x = torch.randn(4, 8, device=device)
+    got = gradients(torch.compile(fn, backend="fusionfe"), module, x)
+    torch.testing.assert_close(got, gradients(fn, module, x), rtol=1e-4, atol=1e-5)
+    assert [graph.kind for graph in graphs] == ["forward", "forward", "backward", "backward"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dropout_under_checkpointing(device, compiled, left_to_aten, dynamic):
+    """The backward draws the forward's masks again, and saves nothing as large as one."""
+
+    def fn(x):
+        return checkpoint(lambda t: F.dropout(t, 0.25) + 4 * F.dropout(t, 0.5), x, use_reentrant=False)
+
+    run, saved = compiled(fn, dynamic=dynamic), []
+    x = torch.ones(96, 128, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+        out = run(x)
+    torch.testing.assert_close(torch.autograd.grad(out, x, torch.ones_like(out))[0], out)
+    assert saved == [1, 1]
+    first, second = out % 8 > 1, out >= 8
+    for event, probability in [(first, 0.75), (second, 0.5), (first & second, 0.375)]:
+        assert abs(event.float().mean() - probability) < 0.02
+    for dim in (0, 1):
+        assert abs((second == second.roll(1, dim)).float().mean() - 0.5) < 0.02
+    assert not torch.equal(run(x), out)
+
+
+def test_other_random_ops_under_checkpointing(device, compiled):
+    run = compiled(lambda x: checkpoint(lambda t: t * torch.randn_like(t), x, use_reentrant=False))
+    x = torch.ones(50, device=device, requires_grad=True)
+    out = run(x)
+    torch.testing.assert_close(torch.autograd.grad(out, x, torch.ones_like(out))[0], out)
+
+
+def test_equal_random_ops_draw_apart(device, compiled, left_to_aten):
+    def fn(x):
+        draws = [torch.randn_like, torch.rand_like, lambda t: torch.empty_like(t).normal_()]
+        return [x * (draw(x) - draw(x)) for draw in draws]
+
+    assert all(
+        out.count_nonzero() > 90 for out in compiled(fn)(torch.ones(100, device=device).requires_grad_())
+    )
+
+
+def test_saved_tensors_are_freed_during_the_backward(backend, device, compiled):
+    if backend == "reference":
+        pytest.skip("the reference evaluator keeps its inputs")
+    saved, alive = [], []
+
+    @torch.library.custom_op("fusionfe_test::count_alive", mutates_args=())
+    def count_alive(x: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(storage() is not None for storage in saved))
+        return x.clone()
+
+    count_alive.register_fake(torch.empty_like)
+    count_alive.register_autograd(lambda _, grad: count_alive(grad))
+    weight = torch.randn(8, 8, device=device)
+    run = compiled(lambda x: ((count_alive(x) @ weight).sin() @ weight).sin())
+
+    def remember(t):
+        saved.extend([weakref.ref(t.untyped_storage())] if t.shape == (4, 8) else [])
+        return t
+
+    with torch.autograd.graph.saved_tensors_hooks(remember, lambda t: t):
+        loss = run(torch.randn(4, 8, device=device, requires_grad=True)).sum()
+    loss.backward()
+    assert len(saved) == 2
+    assert alive[-1] == 0
+
+
+def test_repeated_layers_compile_once(backend, device, compiled):
+    if backend == "reference":
+        pytest.skip("the reference evaluator compiles nothing")
+    counts = []
+    for depth in (2, 6):
+        layers = [m for _ in range(depth) for m in (nn.Linear(56, 56), nn.LayerNorm(56), nn.Softsign())]
+        module, before = nn.Sequential(*layers).to(device), fusionfe.stats().compilations
+        with torch.no_grad():
+            compiled(module)(torch.randn(3, 56, device=device))
+        counts.append(fusionfe.stats().compilations - before)
+    assert counts[0] <= 1 and counts[1] == 0

@@ -1,0 +1,131 @@
+"""The ops that we lower, forward and backward, against eager on the samples of torch's OpInfo database.
+
+By default a seeded share runs: a few samples of each op, and in the emulator only some of the ops.
+FUSIONFE_OPINFO_SAMPLES=N runs every op on N samples of each dtype, and FUSIONFE_OPINFO_SAMPLES=all on all.
+"""
+
+import functools
+import os
+import random
+import tomllib
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from fusionfe.prims import make_traced, reports
+
+NAMES = {
+    k: v.split() for k, v in tomllib.loads(Path(__file__).with_name("op_info_names.toml").read_text()).items()
+}
+ASKED = os.environ.get("FUSIONFE_OPINFO_SAMPLES")
+EMULATED_SHARE = 6  # one op in this many
+OTHER_DTYPES = [
+    torch.bfloat16,
+    torch.int64,
+    torch.float16,
+    torch.int32,
+    torch.bool,
+    torch.float64,
+    torch.uint8,
+]
+TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+EXCUSES = (
+    "empty tensor",
+    "window has more",
+    "more than one value",
+    "pools integers",
+    "float32 and float64 only",
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@functools.cache
+def database():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db}
+
+
+def chosen_samples(op, device):
+    """float32 and one other dtype that the op supports, or as many as asked for."""
+    rng = random.Random(op.full_name)
+    dtypes = [dtype for dtype in [torch.float32, *OTHER_DTYPES] if op.supports_dtype(dtype, device)]
+    if "bilinear" in op.full_name:  # torch's tracing rounds uint8 images otherwise than its kernel.
+        dtypes = [dtype for dtype in dtypes if dtype.is_floating_point]
+    for dtype in dtypes if ASKED else [*dtypes[:1], *rng.sample(dtypes[1:], min(1, len(dtypes[1:])))]:
+        grad = (
+            op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
+        )
+        samples = list(op.sample_inputs(device, dtype, requires_grad=grad))
+        count = (
+            len(samples) if ASKED == "all" else min(int(ASKED or 1 + (dtype == torch.float32)), len(samples))
+        )
+        yield from ((dtype, sample) for sample in rng.sample(samples, count))
+
+
+def results_and_gradients(op, *arguments):
+    x, args, kwargs = arguments
+    results = tree_leaves(op.op(x, *args, **kwargs))
+    wanted = [t for t in tree_leaves(arguments) if isinstance(t, torch.Tensor) and t.requires_grad]
+    roots = [t for t in results if isinstance(t, torch.Tensor) and t.requires_grad]
+    if not roots or not wanted:
+        return results
+    # Multiples of 1/4 are the same in every dtype.
+    seeds = [
+        (torch.arange(t.numel(), device=t.device) % 7 / 4 - 0.5).reshape(t.shape).to(t.dtype) for t in roots
+    ]
+    return results + [
+        g for g in torch.autograd.grad(roots, wanted, seeds, allow_unused=True) if g is not None
+    ]
+
+
+def fresh(sample, widen=None):
+    """Copies of the sample's arguments, with float32 in place of the dtype `widen`."""
+
+    def copy(x):
+        if not isinstance(x, torch.Tensor):
+            return torch.float32 if widen and x is widen else x
+        if x.dtype is widen:
+            return x.detach().float().requires_grad_(x.requires_grad)
+        return x if x.requires_grad or x._base is not None else x.clone()
+
+    return tree_map(copy, (sample.input, sample.args, sample.kwargs))
+
+
+def assert_as_good(got, want, exact, dtype):
+    if not isinstance(want, torch.Tensor) or not want.is_floating_point():
+        return torch.testing.assert_close(got, want, rtol=0, atol=0)
+    rtol = atol = max(TOLERANCES[want.dtype], TOLERANCES.get(dtype, 0))
+    if exact is not None and got.shape == want.shape and want.numel():
+        # In 16 bits eager rounds more often than we do. So an element may be near eager's or the float32
+        # result, and may be off by a rounding of the largest terms, unless eager overflowed on the way.
+        atol = max(atol, torch.finfo(dtype).eps * want.nan_to_num(0, 0, 0).abs().max().item())
+        is_near = torch.isclose(got.double(), exact.double(), rtol=rtol, atol=atol)
+        want = torch.where(is_near | (exact.isfinite() & ~want.isfinite()), got.to(want.dtype), want)
+    return torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", NAMES["fused"] + NAMES["mixed"])
+def test_matches_eager(name, backend, device):
+    if backend == "emulator" and not ASKED and zlib.crc32(name.encode()) % EMULATED_SHARE:
+        pytest.skip("not in the seeded share")
+    if name not in database():
+        pytest.skip(f"torch {torch.__version__} has no such entry")
+    run = functools.partial(results_and_gradients, database()[name])
+    for dtype, sample in chosen_samples(database()[name], device):
+        want = run(*fresh(sample))
+        exact = run(*fresh(sample, dtype)) if dtype in (torch.float16, torch.bfloat16) else [None] * len(want)
+        with reports() as found:
+            got = make_traced(run)(*fresh(sample))
+        try:
+            for results in zip(got, want, exact, strict=True):
+                assert_as_good(*results, dtype)
+            if name in NAMES["fused"]:
+                assert not [x for x in found[0].left_to_aten if not any(e in x.reason for e in EXCUSES)]
+        except AssertionError as error:
+            error.add_note(f"{dtype}: {sample.summary()}")
+            raise
