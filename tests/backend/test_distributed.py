@@ -19,15 +19,27 @@ from fusionfe.prims import reports
 RANKS, WIDTH = 2, 520  # A weight is just over 1 MB, the smallest bucket of DDP.
 
 
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(
-        *(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.GELU()) for _ in range(2))
-    )
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)
+
+    def forward(self, x):
+        return x + F.gelu(self.norm(self.linear(x)))
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(Block(), Block(), Block())
+
+    def forward(self, x):
+        return self.blocks(x)
 
 
 def assert_trains_as_one_process(module, run):
-    reference = network()
+    reference = Network()
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (module, reference)]
     for _ in range(3):
         batches = torch.randn(RANKS, 4, WIDTH)
@@ -42,15 +54,15 @@ def assert_trains_as_one_process(module, run):
 
 def check_ddp(mesh):
     # Dynamo splits the graph at the buckets.
-    module = nn.parallel.DistributedDataParallel(network(), bucket_cap_mb=1)
+    module = nn.parallel.DistributedDataParallel(Network(), bucket_cap_mb=1)
     assert_trains_as_one_process(module, torch.compile(module, backend="fusionfe"))
 
 
 def check_fsdp(mesh):
     from torch.distributed.fsdp import fully_shard
 
-    module = network()
-    for block in module:
+    module = Network()
+    for block in module.blocks:
         block.compile(backend="fusionfe")
         fully_shard(block, mesh=mesh)
     assert_trains_as_one_process(fully_shard(module, mesh=mesh), module)
@@ -84,12 +96,14 @@ def run_rank(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
     for check in (check_ddp, check_fsdp, check_dtensor):
+        torch.compiler.reset()
         launches = fusionfe.stats().launches
         with reports() as graphs:
             check(mesh)
         assert {graph.kind for graph in graphs} == {"forward", "backward"}
         left = {x.op for graph in graphs for x in graph.left_to_aten if x.reason != "it is a collective"}
         assert left <= {"aten.mm", "aten.addmm"}, left
+        assert check is not check_ddp or len(graphs) > 2
         assert os.environ["FUSIONFE_BACKEND"] == "reference" or fusionfe.stats().launches > launches
         print(check.__name__, "passed", flush=True)
     dist.destroy_process_group()
