@@ -8,8 +8,9 @@ from fusionfe.definition import FusionDefinition
 from fusionfe.executor.runtime.stats import stats
 from fusionfe.records.dtypes import DataType
 from fusionfe.records.handles import Scalar, Tensor
+from fusionfe.records.layout import compute_tensor_descriptor
 
-__all__ = ["DataType", "FusionDefinition", "Scalar", "Tensor", "stats"]
+__all__ = ["DataType", "FusionDefinition", "Scalar", "Tensor", "compute_tensor_descriptor", "stats"]
 
 backend.register()
 

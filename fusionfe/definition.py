@@ -6,18 +6,20 @@ from typing import Any, Self
 
 import torch
 
-from fusionfe.executor.dispatch import Executor, executor_for
-from fusionfe.explain import Report, explain
+from fusionfe import torch_private
+from fusionfe.explain import Report
+from fusionfe.fusion import Device, Fusion, FusionExecutorCache, as_device, check_options
 from fusionfe.records.arguments import check_sizes, constant, dsl_call, flag, integer, integers, sequence
 from fusionfe.records.dtypes import DataType, Number, convert_number, to_data_type
 from fusionfe.records.handles import Scalar, Tensor
+from fusionfe.records.inputs import flatten_inputs
 from fusionfe.records.layout import check_stride_order, compute_tensor_descriptor, memory_order
 from fusionfe.records.ops import Operators
 from fusionfe.records.printing import format_program
 from fusionfe.records.program import SCALAR_TYPES, Const, Dim, Program, RecordError, Type
 from fusionfe.records.recorder import Recorder
-
-_VECTORS = frozenset((list, tuple, torch.Size))
+from fusionfe.records.repro import repro_script
+from fusionfe.validation import check_outputs, evaluate_apart
 
 
 class FusionDefinition:
@@ -29,17 +31,26 @@ class FusionDefinition:
     (y,) = fd.execute([torch.randn(8, 1024)])
     """
 
-    def __init__(self) -> None:
-        self._start()
+    fec: FusionExecutorCache
+    """Exists from the first `execute` on."""
 
-    def _start(self) -> None:
-        self._recorder = Recorder()
-        self.ops = Operators(self._recorder)
-        self._executor: Executor | None = None
+    # What fusionfe.compat varies.
+    _module = "fusionfe"
+    _handles = (Scalar, Tensor)
+    _operators = Operators
+
+    def __init__(self) -> None:
+        self._start(Fusion(Recorder(self._handles)))
+
+    def _start(self, fusion: Fusion) -> None:
+        self._fusion = fusion  # nvFuser's users delete this after they have assigned `fec`.
+        self._recorder = fusion.recorder
+        self.ops = self._operators(fusion.recorder)
 
     def __enter__(self) -> Self:
         if self._recorder.finished:
-            self._start()
+            self._start(Fusion(Recorder(self._handles)))
+            vars(self).pop("fec", None)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -49,6 +60,10 @@ class FusionDefinition:
     def program(self) -> Program:
         """What has been recorded so far."""
         return Program(self._recorder.records)
+
+    @property
+    def fusion(self) -> Fusion:
+        return self.fec.fusion() if hasattr(self, "fec") else self._fusion
 
     def __repr__(self) -> str:
         return format_program(self.program)
@@ -80,8 +95,11 @@ class FusionDefinition:
             raise TypeError(f"expected a torch.Tensor, got {type(tensor).__name__}")
         if tensor.is_nested or tensor.layout is not torch.strided:
             raise RuntimeError(f"{'nested' if tensor.is_nested else tensor.layout} tensors are not supported")
-        is_cpu = tensor.is_cpu and not tensor.ndim
-        return self._tensor_like(tensor.shape, tensor.stride(), tensor.dtype, static_sizes, is_cpu)
+        sizes, static_sizes = tensor.shape, static_sizes is not False and flag(static_sizes, "static_sizes")
+        args, declared = _declare_like(
+            sizes, tensor.stride(), static_sizes, tensor.dtype, not sizes and tensor.is_cpu
+        )
+        return self._recorder.record("define_tensor", args, declared)
 
     def _tensor(
         self,
@@ -132,7 +150,7 @@ class FusionDefinition:
             number = Const(
                 convert_number(value if isinstance(value, int) else constant(value).value, type.dtype), type
             )
-        return Scalar(self._recorder, number, number.type)
+        return self._recorder.handle(number)
 
     @dsl_call
     def define_vector(self, size: int) -> list[Scalar]:
@@ -144,12 +162,7 @@ class FusionDefinition:
     @dsl_call
     def add_output(self, output: Tensor, alias_input: Tensor | None = None) -> None:
         """Makes `execute` return `output`, or else write it into `alias_input` after all else is read."""
-        if isinstance(output, Scalar):
-            raise RuntimeError("only tensors can be outputs; ops.full makes one of a scalar")
-        if alias_input is None:
-            self._recorder.record_many("add_output", (self._recorder.tensor(output, "output"), None), ())
-        else:
-            self._recorder.update(alias_input, output)
+        self._recorder.output(output, alias_input)
 
     # Running
 
@@ -158,58 +171,81 @@ class FusionDefinition:
         inputs: Iterable[Any],
         backend: str | None = None,
         *,
-        device: int | str | torch.device | None = None,
+        device: Device = None,
+        save_repro_inputs: bool = False,
+        _enable_options: Sequence[str] | None = (),
+        _disable_options: Sequence[str] | None = (),
     ) -> list[torch.Tensor]:
         """Runs the program on tensors and numbers, in the order declared, and returns its outputs.
 
-        `backend` is "cuda", "emulator" or "reference". `device` is needed only if no input tells it.
+        `backend` is "cuda", "emulator", "reference" or "nvfuser". `device` is needed only if no input tells
+        it. `save_repro_inputs` prepares for `last_repro_script`. nvFuser's options change nothing.
         """
-        executor = self._executor or self._find_executor()
-        latest = executor.latest
-        if latest is not None and latest.fits(inputs, backend, device):
+        if save_repro_inputs:
+            inputs = flatten_inputs(inputs)
+            self.fake_inputs = torch_private.as_fakes(inputs)
+        if _enable_options or _disable_options:
+            check_options(_enable_options, _disable_options)
+        fec = getattr(self, "fec", None) or self._make_fec()
+        latest = fec.executor.latest
+        if latest is not None and latest.fits(inputs, backend, None if device is None else as_device(device)):
             return latest.run(inputs, False)
-        args = inputs if type(inputs) is list or type(inputs) is tuple else _as_list(inputs)
-        if not _VECTORS.isdisjoint(map(type, args)):
-            args = [x for arg in args for x in (arg if type(arg) in _VECTORS else (arg,))]
         try:
-            return executor.run(args, backend, None if device is None else _as_device(device, args))
-        except RecordError as error:
-            raise self.program.error(self._recorder.records[error.position], error.reason) from None
+            return fec.execute(inputs, backend, device=device)
+        except RecordError as error:  # `fec` may have been assigned, and belong to an equal definition.
+            raise Fusion(self._recorder).blame(error) from None
 
     def explain(self, inputs: Iterable[Any], target: str | None = None) -> Report:
         """What `execute` would do with these CUDA, CPU or meta tensors. Nothing is compiled or run.
 
         `target` is "h100", "a100" or "b200". By default it is the inputs' GPU, or else an H100.
         """
-        args = [x for arg in _as_list(inputs) for x in (arg if type(arg) in _VECTORS else (arg,))]
-        self._find_executor()
-        return explain(self.program, args, target)
+        self._check_defined()
+        return FusionExecutorCache(Fusion(self._recorder)).explain(inputs, target)
 
-    def _find_executor(self) -> Executor:
-        recorder = self._recorder
-        if not recorder.records and not recorder.finished:
+    def validate(
+        self,
+        inputs: Iterable[Any],
+        reference_outputs: Sequence[torch.Tensor] | None = None,
+        device: Device = None,
+        **kwargs: Any,
+    ) -> list[torch.Tensor]:
+        """`execute`, and an `AssertionError` unless the outputs match the references.
+
+        By default those come from the reference evaluator. The tolerance grows with the length of sums and
+        the narrowness of dtypes on the way to an output. Integers must be equal.
+        """
+        self._check_defined()
+        args, program = flatten_inputs(inputs), self.program
+        if reference_outputs is None:
+            reference_outputs = evaluate_apart(program, args, None if device is None else as_device(device))
+        outputs = self.execute(args, device=device, **kwargs)
+        check_outputs(program, args, outputs, reference_outputs)
+        return outputs
+
+    def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+        """A script that records this definition, and runs it on random tensors laid out like `inputs`."""
+        return repro_script(repr(self), self._module, inputs)
+
+    def last_repro_script(self) -> str:
+        """The script for the inputs of the last `execute(..., save_repro_inputs=True)`."""
+        if getattr(self, "fake_inputs", None) is None:
+            raise AssertionError(
+                "fd.last_repro_script() cannot provide a repro without an earlier "
+                "fd.execute(inputs, save_repro_inputs=True)"
+            )
+        return self.repro_script_for(self.fake_inputs)
+
+    def _check_defined(self) -> None:
+        if not self._recorder.records and not self._recorder.finished:
             raise NotImplementedError("Fusion does not exist! Record it in `with FusionDefinition() as fd:`")
-        if not any(record.op in ("add_output", "copy_to") for record in reversed(recorder.records)):
-            raise NotImplementedError("Fusion is empty! It has no outputs and updates nothing")
-        executor = executor_for(self.program)
-        if recorder.finished:
-            self._executor = executor
-        return executor
 
-
-def _as_list(inputs: Iterable[Any]) -> list[Any]:
-    if isinstance(inputs, torch.Tensor):
-        raise TypeError("incompatible function arguments: execute takes a list of inputs, got a tensor")
-    return list(inputs)
-
-
-def _as_device(device: int | str | torch.device, inputs: Sequence[Any]) -> torch.device:
-    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if device.type != "cuda":
-        all_on_cpu = all(x.is_cpu for x in inputs if isinstance(x, torch.Tensor))
-        if device.type != "cpu" or not all_on_cpu:
-            raise AssertionError(f"device must be a CUDA device, or the CPU for CPU tensors, got {device}")
-    return device
+    def _make_fec(self) -> FusionExecutorCache:
+        self._check_defined()
+        fec = FusionExecutorCache(self._fusion)
+        if self._recorder.finished:
+            self.fec = fec
+        return fec
 
 
 @functools.lru_cache(maxsize=1024)
@@ -235,9 +271,13 @@ def _declare(
 
 @functools.lru_cache(maxsize=1024)
 def _declare_like(
-    sizes: tuple[int, ...], strides: tuple[int, ...], static_sizes: bool, dtype: DataType, is_cpu: bool
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    static_sizes: bool,
+    dtype: DataType | torch.dtype,
+    is_cpu: bool,
 ) -> tuple[tuple[Any, ...], Type]:
     check_sizes(sizes, least=0)
     contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
     shape = tuple(size if static_sizes or size == 1 else -1 for size in sizes)
-    return _declare(shape, tuple(contiguity), dtype, is_cpu, tuple(stride_order))
+    return _declare(shape, tuple(contiguity), to_data_type(dtype), is_cpu, tuple(stride_order))

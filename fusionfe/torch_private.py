@@ -36,6 +36,11 @@ def tensor_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def keep_gpu_busy(cycles: int) -> None:
+    """Queues a kernel that only spins."""
+    torch.cuda._sleep(cycles)
+
+
 def is_op_overload(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload)
 
@@ -131,6 +136,14 @@ def as_fake(tensor: torch.Tensor) -> torch.Tensor:
     mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     with _disable_current_modes():
         return mode.from_tensor(tensor, static_shapes=True)
+
+
+def as_fakes(values: Sequence[Any]) -> list[Any]:
+    """The values, with fake tensors of a new mode for the tensors."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    mode = FakeTensorMode()
+    return [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in values]
 
 
 @contextmanager

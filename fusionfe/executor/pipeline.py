@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
-from fusionfe.executor.kernels import load_best
+from fusionfe.executor.kernels import Loaded, load_best
 from fusionfe.executor.launcher import Bind, generate
 from fusionfe.executor.nest import Nest
 from fusionfe.executor.plan.heuristics import unplannable
@@ -15,17 +16,21 @@ from fusionfe.ir.graph import Call, Graph
 from fusionfe.ir.lowering import lower
 from fusionfe.records.program import Program
 
+Watch = Callable[[list[Loaded | Call]], list[Loaded | Call]]
+"""Replaces the steps of a compiled program by ones that also measure it."""
+
 
 def segmented(program: Program, signature: Signature, target: Target) -> tuple[Graph, list[Segment]]:
     graph = lower(program, signature.arguments, signature.number)
     return graph, segment(graph, functools.partial(unplannable, target=target))
 
 
-def compile_program(program: Program, signature: Signature, runtime: Runtime, target: Target) -> Bind:
+def compile_program(
+    program: Program, signature: Signature, runtime: Runtime, target: Target, watch: Watch | None = None
+) -> Bind:
     """Compiles every kernel. The result checks the guards, and gives a launcher if they hold."""
     graph, segments = segmented(program, signature, target)
     steps = [segment.step for segment in segments]
     kernels = iter(load_best([step for step in steps if isinstance(step, Nest)], runtime, target))
-    return generate(
-        graph, [step if isinstance(step, Call) else next(kernels) for step in steps], signature, runtime
-    )
+    loaded = [step if isinstance(step, Call) else next(kernels) for step in steps]
+    return generate(graph, watch(loaded) if watch else loaded, signature, runtime)

@@ -71,7 +71,10 @@ def sequence(values: Any, what: str) -> Sequence[Any]:
 
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
-    return tuple([integer(value, what) for value in sequence(values, what)])
+    for value in sequence(values, what):
+        if type(value) is not int or not -(2**63) <= value < 2**63:
+            return tuple([integer(value, what) for value in values])
+    return tuple(values)
 
 
 def wrap_dim(dim: Any, rank: int, context: str = "") -> int:

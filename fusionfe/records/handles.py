@@ -29,7 +29,7 @@ class Val:
     """A tensor or a scalar of a definition.
 
     Python's operators record ops. As in nvFuser, `/` is `div` and `%` is `mod`, which truncate integers,
-    and `==` compares the handles themselves.
+    and `==` tells whether two handles stand for one value.
     """
 
     __slots__ = ("operand", "recorder", "type")
@@ -38,6 +38,12 @@ class Val:
         self.recorder = recorder
         self.operand = operand
         self.type = type
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Val) and self.operand is other.operand and self.recorder is other.recorder
+
+    def __hash__(self) -> int:
+        return id(self.operand)
 
     def dtype(self) -> DataType:
         return self.type.data_type

@@ -1,8 +1,8 @@
 """Checks the arguments of `execute` against the inputs that a program declares."""
 
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,38 @@ from fusionfe.records.layout import memory_order
 from fusionfe.records.program import Program, Record, Ref, Type, refs_in
 
 _CATEGORIES = (bool, numbers.Integral, numbers.Real, numbers.Complex)
+_VECTORS = frozenset((list, tuple, torch.Size))
+
+
+def flatten_inputs(inputs: Iterable[Any]) -> Sequence[Any]:
+    """The arguments of `execute`, with each vector replaced by its entries."""
+    if type(inputs) is not list and type(inputs) is not tuple:
+        if isinstance(inputs, torch.Tensor):
+            raise TypeError("incompatible function arguments: execute takes a list of inputs, got a tensor")
+        inputs = list(inputs)
+    if _VECTORS.isdisjoint(map(type, inputs)):
+        return inputs
+    return [x for arg in inputs for x in (arg if type(arg) in _VECTORS else (arg,))]
+
+
+class Outline(NamedTuple):
+    """What planning needs of a tensor. It keeps no memory alive."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    offset: int  # in elements, from an aligned address
+
+
+def outlines(inputs: Sequence[Any]) -> list[Any]:
+    """The inputs, with an `Outline` for each tensor."""
+    return [
+        Outline(x.shape, x.stride(), x.dtype, x.device, x.storage_offset() % 16)
+        if isinstance(x, torch.Tensor)
+        else x
+        for x in inputs
+    ]
 
 
 def check_inputs(program: Program, inputs: Sequence[Any], device: torch.device | None = None) -> torch.device:

@@ -8,19 +8,25 @@ from typing import Any
 import torch
 
 from fusionfe.records.arguments import constant
-from fusionfe.records.dtypes import DataType
+from fusionfe.records.dtypes import DataType, Number
 from fusionfe.records.ops import Operators
 from fusionfe.records.program import Const, Program, Record, Ref
 from fusionfe.torch_private import is_op_overload
 
 
-def format_program(program: Program, name: str = "nvfuser_fusion") -> str:
+def format_program(program: Program, name: str = "nvfuser_fusion", printer: "Printer | None" = None) -> str:
     """The text needs only `FusionDefinition` and `DataType` in scope."""
-    printer = _Printer()
+    printer = printer or Printer()
     lines = [printer.statement(record) for record in program.records] or ["pass"]
     if any(record.op == "aten" for record in program.records):
         lines.insert(0, "import torch")
     return f"def {name}(fd : FusionDefinition) -> None :\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def format_number(value: Number) -> str:
+    if isinstance(value, complex):
+        return f"complex({format_number(value.real)}, {format_number(value.imag)})"
+    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
 @functools.cache
@@ -28,7 +34,7 @@ def _parameters(op: str) -> list[inspect.Parameter]:
     return list(inspect.signature(getattr(Operators, op)).parameters.values())[1:]
 
 
-class _Printer:
+class Printer:
     def __init__(self) -> None:
         self._names: dict[Ref, str] = {}
         self._counts = {"tv": 0, "s": 0}
@@ -36,9 +42,7 @@ class _Printer:
     def statement(self, record: Record) -> str:
         call = self._call(record)
         for result, type in zip(record.results, record.types):
-            prefix = "tv" if type.is_tensor else "s"
-            self._names[result] = f"{prefix}{self._counts[prefix]}"
-            self._counts[prefix] += 1
+            self._names[result] = self._new_name(result, type.is_tensor)
         names = [self._names[result] for result in record.results]
         if not names:
             return call
@@ -47,6 +51,11 @@ class _Printer:
             names = [next(kept) if entry else "_" for entry in record.args[3]]
         is_list = record.op in ("aten", "shape")
         return f"{', '.join(names)}{',' if is_list and len(names) == 1 else ''} = {call}"
+
+    def _new_name(self, result: Ref, is_tensor: bool) -> str:
+        prefix = "tv" if is_tensor else "s"
+        self._counts[prefix] += 1
+        return f"{prefix}{self._counts[prefix] - 1}"
 
     def _call(self, record: Record) -> str:
         op, args = record.op, record.args
@@ -81,10 +90,8 @@ class _Printer:
             return f"fd.define_scalar({self._text(arg.value)}, dtype={arg.type.data_type})"
         if isinstance(arg, tuple):
             return f"[{', '.join(map(self._text, arg))}]"
-        if isinstance(arg, complex):
-            return f"complex({self._text(arg.real)}, {self._text(arg.imag)})"
-        if isinstance(arg, float) and not math.isfinite(arg):
-            return f'float("{arg}")'
+        if isinstance(arg, (float, complex)):
+            return format_number(arg)
         if isinstance(arg, torch.device):
             return f"torch.device({str(arg)!r})"
         return f"torch.ops.{arg}" if is_op_overload(arg) else repr(arg)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -60,6 +60,7 @@ class Type(NamedTuple):
     def with_dims(self, dims: Iterable[Dim]) -> Type:
         return Type(self.dtype, tuple(dims), True, self.is_index)
 
+    @lru_cache(maxsize=1024)  # noqa: B019 (types are small values, and making one is slower than this)
     def with_data_type(self, data_type: DataType) -> Type:
         return Type(TORCH_DTYPES[data_type], self.dims, self.is_tensor, data_type is DataType.Index)
 
@@ -211,7 +212,7 @@ class Program:
         self._hash = hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._key == other._key
+        return self is other or (isinstance(other, Program) and self._key == other._key)
 
     def __hash__(self) -> int:
         return self._hash

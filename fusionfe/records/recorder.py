@@ -11,12 +11,14 @@ from fusionfe.records.program import SCALAR_TYPES, Const, Operand, Record, Ref, 
 from fusionfe.records.promotion import check_fits
 
 _INDEX = SCALAR_TYPES[DataType.Index]
+_FINISHED = "Attempting to add to a completed definition!"
 
 
 class Recorder:
-    __slots__ = ("_producers", "_updated", "finished", "records")
+    __slots__ = ("_producers", "_updated", "finished", "handles", "records")
 
-    def __init__(self) -> None:
+    def __init__(self, handles: tuple[type[Scalar], type[Tensor]] = (Scalar, Tensor)) -> None:
+        self.handles: tuple[Any, Any] = handles  # Indexed by `Type.is_tensor`.
         self.records: list[Record] = []
         self.finished = False
         self._updated: set[Ref] = set()
@@ -24,22 +26,40 @@ class Recorder:
 
     def record(self, op: str, args: tuple[Any, ...], type: Type) -> Any:
         """Appends a call that has one result, and returns its handle."""
+        if self.finished:
+            raise RuntimeError(_FINISHED)
         result = ref(len(self._producers))
-        self._producers.append(self._append(Record(op, args, (result,), (type,), user_origin())))
-        return (Tensor if type.is_tensor else Scalar)(self, result, type)
+        record = Record(op, args, (result,), (type,), user_origin())
+        self.records.append(record)
+        self._producers.append(record)
+        return self.handles[type.is_tensor](self, result, type)
 
     def record_many(self, op: str, args: tuple[Any, ...], types: Sequence[Type]) -> list[Any]:
-        first = len(self._producers)
-        results = tuple(map(ref, range(first, first + len(types))))
-        record = self._append(Record(op, args, results, tuple(types), user_origin()))
-        self._producers += [record] * len(types)
-        return [(Tensor if type.is_tensor else Scalar)(self, r, type) for r, type in zip(results, types)]
-
-    def _append(self, record: Record) -> Record:
         if self.finished:
-            raise RuntimeError("Attempting to add to a completed definition!")
+            raise RuntimeError(_FINISHED)
+        results, handles = [], []
+        for index, type in enumerate(types, len(self._producers)):
+            results.append(ref(index))
+            handles.append(self.handles[type.is_tensor](self, results[-1], type))
+        record = Record(op, args, tuple(results), tuple(types), user_origin())
         self.records.append(record)
-        return record
+        self._producers += [record] * len(types)
+        return handles
+
+    def handle(self, operand: Operand) -> Any:
+        if isinstance(operand, Const):
+            return self.handles[False](self, operand, operand.type)
+        record = self._producers[operand.index]
+        type = record.types[record.results.index(operand)]
+        return self.handles[type.is_tensor](self, operand, type)
+
+    def output(self, value: Tensor, alias_input: Tensor | None) -> None:
+        if isinstance(value, Scalar):
+            raise RuntimeError("only tensors can be outputs; ops.full makes one of a scalar")
+        if alias_input is None:
+            self.record_many("add_output", (self.tensor(value, "output"), None), ())
+        else:
+            self.update(alias_input, value)
 
     def update(self, dest: Tensor, value: Tensor) -> None:
         """Records an alias output: `value` is written into the input `dest` after all else is read."""
@@ -57,17 +77,14 @@ class Recorder:
 
     def first_operand(self, x: Tensor) -> Tensor:
         """The tensor that the producer of `x` took first."""
-        source = self.producer(x).args[0]
-        record = self._producers[source.index]
-        return Tensor(self, source, record.types[record.results.index(source)])
+        return self.handle(self.producer(x).args[0])
 
     # Arguments
 
     def value(self, x: Any) -> Val:
         """A handle of this definition, given one or a number."""
         if not isinstance(x, Val):
-            number = constant(x)
-            return Scalar(self, number, number.type)
+            return self.handle(constant(x))
         if x.recorder is not self:
             raise RuntimeError(f"{x!r} belongs to another definition")
         return x
@@ -119,9 +136,11 @@ class Recorder:
     def elementwise(self, op: str, args: tuple[Any, ...]) -> Any:
         operands, types = [], []
         for arg in args:
-            if not isinstance(arg, Val) or arg.recorder is not self:
-                arg = self.value(arg)
-            operands.append(arg.operand)
+            if not isinstance(arg, Val):
+                arg = constant(arg)
+                operands.append(arg)
+            else:
+                operands.append((arg if arg.recorder is self else self.value(arg)).operand)
             types.append(arg.type)
         return self.record(op, tuple(operands), result_type(op, tuple(types)))
 

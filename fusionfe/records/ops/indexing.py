@@ -97,12 +97,16 @@ class IndexingOps(ReductionOps):
 
     @dsl_call
     def index_select(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
-        """The slices of `dim` at a 1-d or 0-d `index`."""
-        operands = self._recorder.tensor(arg), self._recorder.tensor(index, "index")
+        """The slices of `dim` at `index`, which has at most one dim of a size other than 1."""
+        self._recorder.tensor(arg)
+        self._recorder.tensor(index, "index")
         dim = wrap_dim(dim, arg.ndim)
         check_index(index)
+        if index.ndim > 1:  # nvFuser's own repro scripts broadcast the index.
+            index = self.squeeze(index, [i for i, size in enumerate(index.type.sizes) if size == 1])
         if index.ndim > 1:
             raise RuntimeError(f"index must have at most one dim, got {index.ndim}")
+        operands = arg.operand, index.operand
         dims = list(arg.type.dims)
         dims[dim] = index.type.dims[0] if index.ndim else ONE
         return self._recorder.record("index_select", (*operands, dim), arg.type.with_dims(dims).dense())

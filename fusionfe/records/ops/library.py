@@ -1,5 +1,6 @@
 """Ops that run as calls into torch: scans, sorting, scatters, matrix products, attention and any ATen op."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,7 +58,7 @@ class LibraryOps(ViewOps):
     @dsl_call
     def argsort(self, arg: Tensor, dim: int, descending: bool = False, stable: bool = False) -> Tensor:
         """The indices that sort `dim`."""
-        x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim)
+        x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim or 1)
         check_ordered(arg)
         args = (x, dim, flag(descending, "descending"), flag(stable, "stable"))
         return self._recorder.record("argsort", args, Type(torch.int64, arg.type.dims).dense())
@@ -110,12 +111,20 @@ class LibraryOps(ViewOps):
 
     @dsl_call
     def linear(self, arg1: Tensor, arg2: Tensor, bias: Tensor | None = None) -> Tensor:
-        """As `torch.nn.functional.linear`, on operands of one dtype, which the result keeps."""
+        """As `torch.nn.functional.linear`, on operands of one dtype, which the result keeps.
+
+        The output features may span several dims of the weight and the bias.
+        """
         recorder = self._recorder
         operands = recorder.tensor(arg1), recorder.tensor(arg2), recorder.optional_tensor(bias, "bias")
         _check_one_dtype(arg1, arg2, bias)
-        if arg1.ndim < 1 or arg2.ndim != 2 or (bias is not None and bias.ndim != 1):
-            raise RuntimeError("the input must have at least one dim, the weight two and the bias one")
+        if arg1.ndim < 1 or arg2.ndim < 2 or (bias is not None and bias.ndim != arg2.ndim - 1):
+            raise RuntimeError("the input needs at least one dim, the weight two, and the bias one fewer")
+        if arg2.ndim > 2:
+            *features, width = arg2.shape()
+            count = functools.reduce(self.mul, features)
+            flat = self.linear(arg1, self.reshape(arg2, [count, width]), bias and self.reshape(bias, [count]))
+            return self.reshape(flat, [*arg1.shape()[:-1], *features])
         type = arg1.type.with_dims(arg1.type.dims[:-1] + arg2.type.dims[:1]).dense()
         return recorder.record("linear", operands, type)
 

@@ -1,11 +1,12 @@
 """Reductions. Each record's args start with the tensor and its sorted dims, which are never empty."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fusionfe.records.arguments import dsl_call, flag, integer, wrap_dims
+from fusionfe.records.arguments import dsl_call, flag, integer, integers, wrap_dims
 from fusionfe.records.dtypes import (
     Category,
     DataType,
@@ -32,14 +33,27 @@ def _either(dims: Any, dim: int | None) -> Any:
     return dim if dims is None else dims
 
 
-def _mean_dtype(x: Tensor) -> torch.dtype:
-    return x.type.dtype if category(x.type.dtype) >= Category.FLOATING else torch.float64
-
-
 def _correction(correction: int) -> int:
     if integer(correction, "correction") < 0:
         raise RuntimeError(f"correction must be non-negative, got {correction}")
     return int(correction)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reduced(type: Type, dims: tuple[int, ...], keepdim: bool) -> tuple[tuple[int, ...], Type]:
+    reduced = tuple(sorted(wrap_dims(dims, type.rank)))
+    if keepdim:
+        kept = [ONE if i in reduced else dim for i, dim in enumerate(type.dims)]
+    else:
+        kept = [dim for i, dim in enumerate(type.dims) if i not in reduced]
+    return reduced, Type(type.dtype, tuple(kept), True, False, not kept)
+
+
+@functools.lru_cache(maxsize=1024)
+def _moment_types(type: Type) -> tuple[Type, Type]:
+    """Of a variance and of a mean."""
+    dtype = type.dtype if category(type.dtype) >= Category.FLOATING else torch.float64
+    return type._replace(dtype=real_dtype(dtype)), type._replace(dtype=dtype)
 
 
 class ReductionOps(ViewOps):
@@ -47,20 +61,15 @@ class ReductionOps(ViewOps):
         """The args that name the operand and its dims, `keepdim`, and the result's type in arg's dtype."""
         self._recorder.tensor(arg)
         keepdim = flag(keepdim, "keepdim")
-        if dims is None:
-            dims = range(arg.ndim)
-        elif isinstance(dims, int):
-            dims = (dims,)
-        reduced = tuple(sorted(wrap_dims(dims, arg.ndim or 1)))
-        if not reduced:
+        dims = integers(
+            range(arg.ndim) if dims is None else [dims] if isinstance(dims, int) else dims, "dims"
+        )
+        if not dims:
             raise RuntimeError("No reduction axis specified")
-        if not arg.ndim:
-            arg, keepdim = self.broadcast(arg, [True]), False
-        if keepdim:
-            kept = [ONE if i in reduced else dim for i, dim in enumerate(arg.type.dims)]
-        else:
-            kept = [dim for i, dim in enumerate(arg.type.dims) if i not in reduced]
-        return (arg.operand, reduced), keepdim, Type(arg.type.dtype, tuple(kept), True, False, not kept)
+        if not arg.type.dims:  # As in nvFuser, any dims will do.
+            arg, dims, keepdim = self.broadcast(arg, [True]), (0,), False
+        reduced, type = _reduced(arg.type, dims, keepdim)
+        return (arg.operand, reduced), keepdim, type
 
     def _accumulate(self, op: str, arg: Tensor, dims: Any, keepdim: bool, dtype: Any) -> Tensor:
         if isinstance(dims, DataType):
@@ -152,7 +161,7 @@ class ReductionOps(ViewOps):
     def var(self, arg: Tensor, dims: Dims, correction: int = 1, keepdim: bool = False) -> Tensor:
         """The sum of squared deviations over max(N - correction, 0). At least Float; Double for integers."""
         args, keepdim, type = self._reduction(arg, dims, keepdim)
-        type = type._replace(dtype=real_dtype(compute_dtype(_mean_dtype(arg))))
+        type = type._replace(dtype=compute_dtype(_moment_types(type)[0].dtype))
         return self._recorder.record("var", (*args, _correction(correction), keepdim), type)
 
     @dsl_call
@@ -161,20 +170,14 @@ class ReductionOps(ViewOps):
     ) -> tuple[Tensor, Tensor]:
         """The variance and the mean, in the dtype of `arg`, or Double for integers."""
         args, keepdim, type = self._reduction(arg, dims, keepdim)
-        dtype = _mean_dtype(arg)
-        types = Type(real_dtype(dtype), *type[1:]), Type(dtype, *type[1:])
-        var, mean = self._recorder.record_many("var_mean", (*args, _correction(correction), keepdim), types)
+        args = (*args, _correction(correction), keepdim)
+        var, mean = self._recorder.record_many("var_mean", args, _moment_types(type))
         return var, mean
 
     @dsl_call
     def welford(self, arg: Tensor, dims: Dims) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the sum of squared deviations from it, and the count."""
         args, _, type = self._reduction(arg, dims, False)
-        dtype = _mean_dtype(arg)
-        types = (
-            type._replace(dtype=dtype),
-            type._replace(dtype=real_dtype(dtype)),
-            type._replace(dtype=torch.int64, is_index=True),
-        )
+        types = (*reversed(_moment_types(type)), type._replace(dtype=torch.int64, is_index=True))
         mean, squares, count = self._recorder.record_many("welford", args, types)
         return mean, squares, count

@@ -51,8 +51,10 @@ class ViewOps(ElementwiseOps):
         return self._recorder.record("set", (x.operand,), x.type._replace(is_reduced=False))
 
     @dsl_call
-    def segment_set(self, arg: Tensor) -> Tensor:
-        """A copy at which one kernel must end and the next begin."""
+    def segment_set(self, arg: Value) -> Any:
+        """A copy at which one kernel must end and the next begin. On a scalar it is `set`."""
+        if not isinstance(arg, Tensor):
+            return self.set(arg)
         x = self._recorder.tensor(arg)
         return self._recorder.record("segment_set", (x,), arg.type.with_dims(arg.type.dims))
 
