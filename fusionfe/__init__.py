@@ -5,12 +5,21 @@ from types import ModuleType
 
 from fusionfe import backend
 from fusionfe.definition import FusionDefinition
+from fusionfe.executor.failure import InternalError
 from fusionfe.executor.runtime.stats import stats
 from fusionfe.records.dtypes import DataType
 from fusionfe.records.handles import Scalar, Tensor
 from fusionfe.records.layout import compute_tensor_descriptor
 
-__all__ = ["DataType", "FusionDefinition", "Scalar", "Tensor", "compute_tensor_descriptor", "stats"]
+__all__ = [
+    "DataType",
+    "FusionDefinition",
+    "InternalError",
+    "Scalar",
+    "Tensor",
+    "compute_tensor_descriptor",
+    "stats",
+]
 
 backend.register()
 

@@ -11,12 +11,20 @@ from typing import Any
 
 import torch
 
+from fusionfe.executor.failure import internal_error, is_our_fault
 from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Keys
 from fusionfe.executor.launcher import Bind, Run
 from fusionfe.executor.nvfuser import nvfuser_launcher
 from fusionfe.executor.pipeline import Watch, compile_program
 from fusionfe.executor.reference import run_reference
-from fusionfe.executor.runtime import Runtime, Target, cuda_runtime, emulator_runtime
+from fusionfe.executor.runtime import (
+    EmulatorError,
+    LaunchError,
+    Runtime,
+    Target,
+    cuda_runtime,
+    emulator_runtime,
+)
 from fusionfe.executor.signature import (
     History,
     Overlaps,
@@ -101,9 +109,22 @@ class Executor:
             if launcher is None or (
                 launcher.find_overlaps and launcher.find_overlaps(inputs) != launcher.overlaps
             ):
-                return self._prepare(inputs, backend, device)(inputs, consume)
+                return self._run_first(inputs, backend, device, consume)
             self.latest = launcher
         return launcher.run(inputs, consume)
+
+    def _run_first(
+        self, inputs: Sequence[Any], backend: str | None, device: torch.device | None, consume: bool
+    ) -> list[torch.Tensor]:
+        """A launch that the device refuses is refused the first time, so later calls need no handler."""
+        history = self.history
+        run, launcher = self._prepare(inputs, backend, device), self.latest
+        try:
+            return run(inputs, consume)
+        except (EmulatorError, LaunchError) as error:
+            given = inputs or (launcher.inputs if launcher else ())
+            where = torch.device("cuda" if isinstance(error, LaunchError) else "cpu")
+            raise internal_error(error, self.program, given, where, history) from error
 
     def _prepare(self, inputs: Sequence[Any], backend: str | None, wanted: torch.device | None) -> Run:
         device = check_inputs(self.program, inputs, wanted)
@@ -160,7 +181,13 @@ class Executor:
                 return run
 
         signature = Signature(inputs, device, overlaps, self.history)
-        bind = compile_program(self.program, signature, runtime, self._target or runtime.target, self._watch)
+        try:
+            target = self._target or runtime.target
+            bind = compile_program(self.program, signature, runtime, target, self._watch)
+        except Exception as error:
+            if is_our_fault(error):
+                raise internal_error(error, self.program, inputs, device, self.history) from error
+            raise
         self._variants = [*self._variants[1 - _MOST_VARIANTS :], (kind, bind)]
         if signature.seen not in self.history:
             self.history = [*self.history[1 - _MOST_HISTORY :], signature.seen]

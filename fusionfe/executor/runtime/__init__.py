@@ -1,6 +1,6 @@
 """Compiles kernels and runs them, on a GPU or in the emulator."""
 
-from fusionfe.executor.runtime.cuda import cuda_runtime
+from fusionfe.executor.runtime.cuda import LaunchError, cuda_runtime
 from fusionfe.executor.runtime.emulator import EmulatorError, emulator_available, emulator_runtime
 from fusionfe.executor.runtime.interface import COUNTERS, Kernel, LoadedKernel, Runtime, Target
 from fusionfe.executor.runtime.nvrtc import Cubin, compile_cubin
@@ -13,6 +13,7 @@ __all__ = [
     "Cubin",
     "EmulatorError",
     "Kernel",
+    "LaunchError",
     "LoadedKernel",
     "Runtime",
     "Target",

@@ -93,6 +93,19 @@ class CudaRuntime:
         return module
 
 
+# Other statuses may be left over from another library's kernel.
+_REFUSALS = (
+    "INVALID_VALUE",
+    "INVALID_CLUSTER_SIZE",
+    "LAUNCH_OUT_OF_RESOURCES",
+    "COOPERATIVE_LAUNCH_TOO_LARGE",
+)
+
+
+class LaunchError(RuntimeError):
+    """The driver found fault with the shape of a launch."""
+
+
 class _Module:
     """A loaded function, shared by kernels that differ only in how they are launched."""
 
@@ -158,7 +171,11 @@ class _CudaKernel:
         """Asking for the current context on each launch costs too much. The driver refuses a wrong one."""
         with self._runtime.context.entered():
             status = launch_function()(config, self._function, pointers, None)
-        check(status, f"a launch of {blocks} blocks of {self._kernel.name}")
+        name = api().CUresult(status).name.removeprefix("CUDA_ERROR_")
+        doing = f"a launch of {blocks} blocks of {self._kernel.name}"
+        if name in _REFUSALS:
+            raise LaunchError(f"CUDA error CUDA_ERROR_{name} in {doing}")
+        check(status, doing)
 
 
 @functools.lru_cache(1024)
