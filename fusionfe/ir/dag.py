@@ -1,6 +1,6 @@
 """What tensor nodes and scalar expressions share: identity as equality, and walks without recursion."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -20,7 +20,7 @@ class Interned(type):
         return instance
 
 
-def post_order(roots: Iterable[T], operands: Callable[[T], Iterable[T]]) -> list[T]:
+def post_order(roots: Iterable[T], operands: Callable[[T], Collection[T]]) -> list[T]:
     """All that the roots reach, each once, operands first."""
     order: list[T] = []
     seen: set[T] = set()
@@ -30,9 +30,11 @@ def post_order(roots: Iterable[T], operands: Callable[[T], Iterable[T]]) -> list
         for item in pending[-1]:
             if item not in seen:
                 seen.add(item)
-                path.append(item)
-                pending.append(iter(operands(item)))
-                break
+                if below := operands(item):
+                    path.append(item)
+                    pending.append(iter(below))
+                    break
+                order.append(item)
         else:
             pending.pop()
             if path:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,10 +25,18 @@ Move = Callable[[Index], Index]
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr(metaclass=Interned):
     dtype: torch.dtype
+    operands: tuple[Expr, ...] = field(init=False)  # the arguments, and the loaded values in the indices
+    axes: frozenset[Axis] = field(init=False)  # what the value varies with
 
     def __post_init__(self) -> None:
-        # Operands exist already, so filling this cache now keeps it from recursing later.
-        _ = self.axes
+        operands = self.arguments
+        axes: frozenset[Axis] = frozenset()
+        if atoms := [atom for index in self.indices for atom in index.atoms()]:
+            operands += tuple(atom.value for atom in atoms if isinstance(atom, Loaded))
+            axes = frozenset(atom for atom in atoms if isinstance(atom, Axis))
+        for operand in operands:
+            axes = operand.axes if axes <= operand.axes else axes | operand.axes
+        self.__dict__.update(operands=operands, axes=axes - self.over if isinstance(self, Reduced) else axes)
 
     @property
     def arguments(self) -> tuple[Expr, ...]:
@@ -37,18 +45,6 @@ class Expr(metaclass=Interned):
     @property
     def indices(self) -> tuple[Index, ...]:
         return ()
-
-    @cached_property
-    def operands(self) -> tuple[Expr, ...]:
-        """The arguments, and the loaded values inside the indices."""
-        loaded = (a.value for index in self.indices for a in index.atoms() if isinstance(a, Loaded))
-        return (*self.arguments, *loaded)
-
-    @cached_property
-    def axes(self) -> frozenset[Axis]:
-        """What the value varies with."""
-        own = frozenset(a for index in self.indices for a in index.atoms() if isinstance(a, Axis))
-        return own.union(*(operand.axes for operand in self.operands))
 
     def rebuild(self, rename: Rename, move: Move) -> Expr:
         return self
@@ -172,10 +168,6 @@ class Reduced(Expr):
     def arguments(self) -> tuple[Expr, ...]:
         return self.inputs
 
-    @cached_property
-    def axes(self) -> frozenset[Axis]:
-        return frozenset().union(*(value.axes for value in self.inputs)) - self.over
-
     def rebuild(self, rename: Rename, move: Move) -> Expr:
         moved = (move(Index({axis: 1})) for axis in self.over)
         over = frozenset(a for index in moved for a in index.atoms() if isinstance(a, Axis))
@@ -195,9 +187,9 @@ class Field(Expr):
         return Field(self.dtype, rename(self.state), self.name)
 
 
-def walk(roots: Iterable[Expr], stop: Callable[[Expr], Any] = lambda _: False) -> list[Expr]:
+def walk(roots: Iterable[Expr], stop: Callable[[Expr], Any] | None = None) -> list[Expr]:
     """Operands first. Where `stop` holds, the expression is listed and its operands are not."""
-    return post_order(roots, lambda e: () if stop(e) else e.operands)
+    return post_order(roots, (lambda e: () if stop(e) else e.operands) if stop else attrgetter("operands"))
 
 
 def rewrite(
@@ -209,10 +201,13 @@ def rewrite(
     def loaded(atom: Loaded) -> Loaded:
         return Loaded(new[atom.value], atom.extent)
 
+    def move(index: Index) -> Index:
+        return index.substitute(axes, loaded)
+
     for e in walk(roots):
-        unchanged = e.axes.isdisjoint(axes) and all(new[operand] is operand for operand in e.operands)
-        if unchanged and not isinstance(e, Reduced):
-            new[e] = replace(e)
+        changes = isinstance(e, Reduced) or not e.axes.isdisjoint(axes)
+        if changes or any(new[operand] is not operand for operand in e.operands):
+            new[e] = replace(e.rebuild(new.__getitem__, move))
         else:
-            new[e] = replace(e.rebuild(new.__getitem__, lambda index: index.substitute(axes, loaded)))
+            new[e] = replace(e)
     return new

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from fusionfe.ir.expr import Expr, Mask
 from fusionfe.ir.index import Index, Loaded
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import Shape
+from fusionfe.records.program import Ref
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -156,3 +157,4 @@ class Graph:
     effects: tuple[Stored | Write | Call, ...]  # in program order
     outputs: tuple[View, ...]
     draws: int  # random ops that take their seed from torch's generator
+    contents: Mapping[Ref, Node | Buffer]  # what each recorded value first stood for, for reports

@@ -179,6 +179,7 @@ def at(atom: Atom) -> Index:
     return ZERO if isinstance(atom, Axis) and same(atom.extent, 1) else Index({atom: 1})
 
 
+@functools.lru_cache(maxsize=1024)
 def dimensions(shape: Shape) -> tuple[Axis, ...]:
     """The axes that stand for a tensor's own dims. Equal shapes get equal ones, so equal views are equal."""
     return tuple(_Dimension(size, "d", ~dim) for dim, size in enumerate(shape))

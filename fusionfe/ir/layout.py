@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -95,7 +96,7 @@ class Buffer:
         """Bytes that divide the address of offset 0."""
         return VECTOR_BYTES
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """An estimate, for the present sizes."""
         count = self.dtype.itemsize

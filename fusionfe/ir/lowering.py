@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from fusionfe.ir import nodes
+from fusionfe.ir.dag import post_order
 from fusionfe.ir.expr import Expr, GeneratorState, Op, Parameter, literal
 from fusionfe.ir.graph import Argument, Call, Formula, Graph, Map, Node
 from fusionfe.ir.index import ZERO, Index, Loaded, at
 from fusionfe.ir.layout import Buffer, Layout
+from fusionfe.ir.limits import check_limits
 from fusionfe.ir.memory import Memory, Value, fresh
 from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
 from fusionfe.ir.sizes import Shape, product
@@ -29,10 +31,11 @@ _REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin", "var", "var_mean
 
 
 def lower(program: Program, arguments: Sequence[Argument | None], number: Callable[[int], Any]) -> Graph:
-    """`arguments` has None for inputs that are passed by value, and one object for inputs that are one tensor.
+    """`arguments` has None for inputs passed by value, and one object for inputs that are one tensor.
 
     `number` gives such an input's value, as a size, if a shape depends on it.
     """
+    check_limits(program)
     return _Lowering(program, arguments, number).run()
 
 
@@ -47,10 +50,19 @@ def _passed(slot: int, dtype: torch.dtype) -> Node:
 
 
 def _as_expr(scalar: Node) -> Expr:
-    if isinstance(scalar, Map):
-        return Op(scalar.dtype, scalar.name, tuple(map(_as_expr, scalar.inputs)))
-    assert isinstance(scalar, Formula)
-    return scalar.value
+    done: dict[Node, Expr] = {}
+    for node in post_order([scalar], lambda node: node.operands):
+        if isinstance(node, Map):
+            done[node] = Op(node.dtype, node.name, tuple(done[operand] for operand in node.inputs))
+        else:
+            assert isinstance(node, Formula)
+            done[node] = node.value
+    return done[scalar]
+
+
+def _region(value: Value) -> int | None:
+    contents = value.storage.contents
+    return contents.region if isinstance(contents, Argument) else None
 
 
 class _Lowering:
@@ -67,16 +79,22 @@ class _Lowering:
         self.draws = 0
 
     def run(self) -> Graph:
+        contents: dict[Ref, Node | Buffer] = {}
         for record in self.program.records:
             with self._blaming(record):
                 self.values.update(zip(record.results, self._lower(record)))
-        outputs = {ref: self._output(ref) for ref in self.program.outputs}
+            contents.update((ref, self.values[ref].storage.contents) for ref in record.results)
+        dests: dict[Ref, list[Value]] = {}
+        for record in self.program.updates:
+            dests.setdefault(record.args[0], []).append(self.values[record.args[1]])
+        updated = {_region(dest) for values in dests.values() for dest in values}
+        outputs = {ref: self._output(ref, dests.get(ref, ()), updated) for ref in self.program.outputs}
         updates = [(record, self.node(record.args[0])) for record in self.program.updates]
         for record, source in updates:
             with self._blaming(record):
                 self.memory.write(self.values[record.args[1]], source)
         views = self.memory.outputs([outputs[ref] for ref in self.program.outputs])
-        return Graph(tuple(self.memory.effects), views, self.draws)
+        return Graph(tuple(self.memory.effects), views, self.draws, contents)
 
     @contextmanager
     def _blaming(self, record: Record) -> Iterator[None]:
@@ -87,22 +105,18 @@ class _Lowering:
         except RuntimeError as error:
             raise self.program.error(record, str(error)) from error
 
-    def _output(self, ref: Ref) -> Value:
+    def _output(self, ref: Ref, dests: Sequence[Value], updated: set[int | None]) -> Value:
+        """`add_output` writes this value into `dests`, and any values into the regions `updated`."""
         value, dtype = self.values[ref], self.program.type_of(ref).dtype
         if ref in self.program.input_positions and value.storage.dtype == dtype:
             return value
-        dests = [(record.args[0], self.values[record.args[1]]) for record in self.program.updates]
-        for source, dest in dests:
-            if source is ref and (dest.shape, dest.storage.dtype) == (value.shape, dtype):
+        for dest in dests:
+            if (dest.shape, dest.storage.dtype) == (value.shape, dtype):
                 return dest
-        # A view of an input that `add_output` updates stands for the values from before.
-        regions = {getattr(dest.storage.contents, "region", None) for _, dest in dests}
-        if value.storage.dtype != dtype or getattr(value.storage.contents, "region", -1) in regions:
-            return fresh(
-                self.node(ref),
-                dtype,
-                Layout.dense(value.shape, common_order([value.layout], len(value.shape))),
-            )
+        # A view of an updated input stands for the values from before.
+        if value.storage.dtype != dtype or (_region(value) is not None and _region(value) in updated):
+            order = common_order([value.layout], len(value.shape))
+            return fresh(self.node(ref), dtype, Layout.dense(value.shape, order))
         return value
 
     def node(self, operand: Operand, shape: Shape | None = None) -> Node:

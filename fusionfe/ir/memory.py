@@ -1,4 +1,4 @@
-"""Tensors as eager PyTorch has them, views on storages that can be written, kept as pure nodes and effects."""
+"""Tensors as eager PyTorch has them, views on writable storages, kept as pure nodes and effects."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import torch
 from fusionfe.ir import nodes
 from fusionfe.ir.graph import Argument, Call, Node, Read, Stored, View, Write
 from fusionfe.ir.layout import Buffer, Layout
-from fusionfe.ir.sizes import Shape, Sym, value_of
+from fusionfe.ir.sizes import Shape, Size, value_of
 from fusionfe.records.layout import overlaps_itself
 
 
 @dataclass(eq=False)
 class Storage:
-    """Its contents are in a buffer, or are a node that lies at `layout`. That node may be wider than `dtype`."""
+    """Its contents are in a buffer, or are a node, perhaps wider than `dtype`, that lies at `layout`."""
 
     dtype: torch.dtype
     layout: Layout
@@ -147,7 +147,7 @@ class Memory:
 
 
 def _refuse_overlap(layout: Layout) -> None:
-    reach: int | Sym = 1
+    reach: Size = 1
     nested = not any(map(layout.is_expanded, range(len(layout.shape))))
     for dim in reversed(layout.moving_dims()):
         nested = nested and layout.strides[dim] >= reach

@@ -1,5 +1,6 @@
 """Builds core nodes, and folds what can be folded without changing any value."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -8,12 +9,13 @@ from fusionfe.ir.expr import Expr, Literal, Op, Position, literal
 from fusionfe.ir.graph import Formula, Map, Node, Part, Reduce, Reindex
 from fusionfe.ir.index import ZERO, Index, at, dimensions, flatten, offset, open_conditions, unflatten
 from fusionfe.ir.layout import Layout
-from fusionfe.ir.sizes import Shape, Size, product
+from fusionfe.ir.sizes import Shape, Size, product, same
 from fusionfe.records.dtypes import Number, compute_dtype, extremes
 
 _MOST_JOINED = 16  # Longer cats become cats of cats, so that no kernel tests hundreds of conditions.
 
 
+@functools.lru_cache(maxsize=1024)
 def own_index(shape: Shape) -> tuple[Index, ...]:
     return tuple(at(axis) for axis in dimensions(shape))
 
@@ -101,6 +103,8 @@ def reindex(
 
 def broadcast(node: Node, shape: Shape) -> Node:
     """Dims line up on the right. Those of size 1 stretch."""
+    if len(node.shape) == len(shape) and all(map(same, node.shape, shape)) and product(shape) != 0:
+        return node
     index = own_index(shape)[len(shape) - len(node.shape) :]
     return reindex(node, shape, [ZERO if size == 1 else i for size, i in zip(node.shape, index)])
 

@@ -184,7 +184,10 @@ def _both_ways(space: Space, target: Target) -> Iterator[Plan]:
     plan = Plan(False, vector, along, across, split, split > 1, batch=items, blocks_per_sm=per_sm, early=True)
     for stages in (3, 2) if vector * _loaded_bytes(work) >= 4 * len(work.large_loads) else ():
         yield replace(plan, in_shared=items, stages=stages)
-    yield replace(plan, in_registers=items, stages=1, blocks_per_sm=1, early=False)
+    plan = replace(plan, in_registers=items, stages=1, blocks_per_sm=1, early=False)
+    yield plan
+    if across > 1:  # With one row a block, no sums pass through shared memory.
+        yield replace(plan, along=max(along, WARP), across=1)
 
 
 def _column_stripes(space: Space, target: Target) -> Iterator[Plan]:

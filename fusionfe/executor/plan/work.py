@@ -26,7 +26,7 @@ class Sweep:
         inputs = [value for reduction in (*self.reductions, *self.sides) for value in reduction.inputs]
         return inputs + [store.value for store in self.stores]
 
-    @property
+    @cached_property
     def exprs(self) -> list[Expr]:
         return walk(self.roots, is_result)
 

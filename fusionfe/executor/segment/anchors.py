@@ -4,13 +4,13 @@ The choice is generous: when an anchor ends up in one kernel with all its reader
 """
 
 import math
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from fusionfe.executor.nest import OP_COSTS
 from fusionfe.ir.expr import Op, walk
-from fusionfe.ir.graph import Formula, Map, Node, Part, Read, Reindex
+from fusionfe.ir.graph import Formula, Map, Node, Part, Read, Reduce, Reindex
+from fusionfe.ir.index import Div, Mod
 from fusionfe.ir.sizes import value_of
 
 COSTLY = 20
@@ -21,6 +21,7 @@ _MOST_SHARED_INSTRUCTIONS = 60
 _MOST_SHARED_VIEWS = 4
 _MOST_INSTRUCTIONS = 500
 _MOST_READS = 24
+_MOST_DIVISIONS = 3  # Each reshape that divides repeats the whole index so far for each of its dims.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class _Cost:
 
     reads: dict[Node, int]  # elements of each
     instructions: dict[Node, int]
+    divisions: int = 0  # on the longest path
 
     @property
     def nbytes(self) -> int:
@@ -54,49 +56,78 @@ def _instructions(node: Node) -> int:
     return OP_COSTS.get(node.name, 1) if isinstance(node, Map) else 1
 
 
+@dataclass
+class _Demand:
+    """What a node's users ask of it, seen through the free nodes between them."""
+
+    users: int = 0
+    passes: float = 0  # over its elements; two users that each take one half make one pass
+    repeats: int = 1  # how often a broadcast uses each element
+
+
+def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
+    demands = {node: _Demand() for node in nodes}
+    for root in roots:
+        demands[root].users += 1
+        demands[root].passes += 1
+    for node in reversed(nodes):
+        own = demands[node] if _is_free(node) else _Demand(1, 1)
+        for operand in dict.fromkeys(node.operands):
+            demand, growth = demands[operand], _numel(node) / max(_numel(operand), 1)
+            demand.users += own.users
+            demand.passes += own.passes * (min(growth, 1) if isinstance(node, Reindex) else 1)
+            if _is_free(node):
+                demand.repeats = max(demand.repeats, int(own.repeats * growth))
+    return demands
+
+
+def _inlined_cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
+    cost, numel = _Cost({}, {node: _instructions(node)}, _divisions(node, costs)), _numel(node)
+    for operand in node.operands:
+        cost.instructions.update(costs[operand].instructions)
+        for leaf, count in costs[operand].reads.items():
+            cost.reads[leaf] = max(cost.reads.get(leaf, 0), min(count, numel))
+    return cost
+
+
+def _is_worth_storing(node: Node, cost: _Cost, demand: _Demand, is_stored: bool) -> bool:
+    work, numel = sum(cost.instructions.values()), _numel(node)
+    if work > _MOST_INSTRUCTIONS or len(cost.reads) > _MOST_READS or cost.divisions > _MOST_DIVISIONS:
+        return True
+    if _is_free(node):
+        return False
+    if demand.users > 1 and (work > _MOST_SHARED_INSTRUCTIONS or _views(cost) > _MOST_SHARED_VIEWS):
+        return True
+    if work >= COSTLY and ((demand.repeats >= 4 and numel > 1) or (is_stored and demand.users > 1)):
+        return True
+    # Storing costs a write and a read, unless the write happens anyway.
+    return demand.passes > 1.01 and cost.nbytes > numel * node.dtype.itemsize * (1 if is_stored else 2)
+
+
 def choose_anchors(nodes: list[Node], roots: list[Node], stored: Collection[Node]) -> set[Node]:
     """`nodes` has operands first, `roots` are the effects' sources, and `stored` are in memory anyway."""
-    users = Counter(operand for node in nodes for operand in dict.fromkeys(node.operands))
-    users.update(roots)
-    repeats: dict[Node, int] = {}  # how often a broadcast uses each element
-    for node in reversed(nodes):
-        if _is_free(node):
-            source = node.operands[0]
-            users[source] += users[node] - 1
-            growth = repeats.get(node, 1) * _numel(node) // max(_numel(source), 1)
-            repeats[source] = max(repeats.get(source, 1), growth)
-
+    demands = _demands(nodes, roots)
     anchors: set[Node] = set()
     costs: dict[Node, _Cost] = {}
     for node in nodes:
-        numel = _numel(node)
-        in_memory = _Cost({node: numel}, {})
-        if isinstance(node, Read | Part):
-            costs[node] = in_memory
-            if isinstance(node, Part):
+        if isinstance(node, Read):
+            distinct = (n for n, step in zip(node.shape, node.layout.strides) if value_of(step))
+            costs[node] = _Cost({node: math.prod(map(value_of, distinct))}, {})
+        elif not isinstance(node, Part | Reduce):
+            costs[node] = _inlined_cost(node, costs)
+            if _is_worth_storing(node, costs[node], demands[node], node in stored):
                 anchors.add(node)
-            continue
-        cost = _Cost({}, {node: _instructions(node)})
-        for operand in node.operands:
-            cost.instructions.update(costs[operand].instructions)
-            for leaf, count in costs[operand].reads.items():
-                cost.reads[leaf] = max(cost.reads.get(leaf, 0), min(count, numel))
-        work, size = sum(cost.instructions.values()), numel * node.dtype.itemsize
-        # Storing costs a write and a read, unless the write happens anyway.
-        shared = users[node] > 1 and (
-            cost.nbytes > size * (1 if node in stored else 2)
-            or work > _MOST_SHARED_INSTRUCTIONS
-            or _views(cost) > _MOST_SHARED_VIEWS
-        )
-        repeated = repeats.get(node, 1) >= 4 and work >= COSTLY and numel > 1
-        large = work > _MOST_INSTRUCTIONS or len(cost.reads) > _MOST_READS
-        if isinstance(node, Map | Reindex | Formula) and (
-            large or ((shared or repeated) and not _is_free(node))
-        ):
+        if isinstance(node, Part) or node in anchors:
             anchors.add(node)
-            cost = in_memory
-        costs[node] = cost
+            costs[node] = _Cost({node: _numel(node)}, {})
     return anchors
+
+
+def _divisions(node: Node, costs: dict[Node, _Cost]) -> int:
+    below = max((costs[operand].divisions for operand in node.operands), default=0)
+    if isinstance(node, Reindex) and any(isinstance(a, Div | Mod) for i in node.index for a in i.atoms()):
+        return max(below, costs[node.source].divisions + 1)
+    return below
 
 
 def _views(cost: _Cost) -> int:

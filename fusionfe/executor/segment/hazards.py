@@ -40,7 +40,11 @@ def races(nest: Nest) -> list[Buffer]:
             continue
         elsewhere: set[Expr] = set()  # what other threads than the writer evaluate
         if len(store.axes) < len(nest.axes):
-            others = [s.value for s in nest.stores if s.axes != store.axes]
+            # With sums both ways, even stores over the same axes may be made by different launches.
+            one_launch = len({reduction.over for reduction in nest.reductions}) < 2
+            others = [
+                s.value for s in nest.stores if s is not store and not (one_launch and s.axes == store.axes)
+            ]
             elsewhere = set(walk([*others, *(e for e in nest.exprs if isinstance(e, Reduced))]))
         for load in nest.loads:
             if isinstance(load.buffer, Argument) and version(load.buffer) == version(write):

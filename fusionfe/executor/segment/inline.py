@@ -58,14 +58,13 @@ class _Inliner:
             return load(self.homes[node], self.homes[node].layout)
         if isinstance(node, Read):
             return load(node.buffer, node.layout)
+        if isinstance(node, Map):
+            inputs = [beside(operand) for operand in node.inputs]
+            missing = [e for e in inputs if e not in done]
+            return missing or Op(node.dtype, node.name, tuple(done[e] for e in inputs))
         here = dict(zip(dimensions(node.shape), index))
         if isinstance(node, Formula):
             return rewrite([node.value], here)[node.value]
-        if isinstance(node, Map):
-            inputs = [beside(operand) for operand in node.inputs]
-            return [e for e in inputs if e not in done] or Op(
-                node.dtype, node.name, tuple(done[e] for e in inputs)
-            )
 
         assert isinstance(node, Reindex)
         if missing := [e for e in map(beside, node.gathered) if e not in done]:
@@ -88,15 +87,15 @@ class _Inliner:
         return done[branches[0]] if branches else literal(0, node.dtype)
 
 
-def _nest(axes: list[Axis], kept: list[Axis], results: list[tuple[Expr, Buffer | None]]) -> Nest:
-    """A nest that stores each result over the `kept` axes, in its buffer or in a new temporary."""
+def _nest(axes: list[Axis], kept: list[Axis], results: list[tuple[Expr, Buffer | Node]]) -> Nest:
+    """A nest that stores each result over the `kept` axes, in its buffer or in a temporary for its node."""
     live = [axis for axis in axes if axis.extent != 1]
     stores = []
     for value, buffer in results:
-        if buffer is None:
+        if isinstance(buffer, Node):
             order = memory_order(live, [e for e in walk([value]) if isinstance(e, Load)])
             dims = [kept.index(axis) for axis in order if axis in kept and axis in value.axes]
-            buffer = Buffer(value.dtype, Layout.dense(tuple(axis.extent for axis in kept), dims))
+            buffer = Stored(value.dtype, Layout.dense(tuple(axis.extent for axis in kept), dims), buffer)
         stores.append(
             Store(buffer, offset(map(at, kept), buffer.layout.strides, buffer.layout.offset), value)
         )
@@ -139,7 +138,7 @@ def initial_steps(graph: Graph) -> list[Nest | Call]:
     steps: list[Nest | Call] = []
     filled: set[Buffer] = set()
 
-    def add(node: Node, targets: Sequence[Buffer | None]) -> Nest:
+    def add(node: Node, targets: Sequence[Buffer | Node]) -> Nest:
         shape = node.inputs[0].shape if isinstance(node, Reduce) else node.shape
         axes = kept = axes_over(shape)
         index = [at(axis) for axis in axes]
@@ -168,7 +167,7 @@ def initial_steps(graph: Graph) -> list[Nest | Call]:
                 isinstance(node, Reduce) or (node in anchors and node not in inliner.homes)
             ):
                 results: Sequence[Node] = parts[node] if isinstance(node, Reduce) else [node]
-                nest = add(node, [stored.get(result) for result in results])
+                nest = add(node, [stored.get(result, result) for result in results])
                 inliner.homes.update(zip(results, (store.buffer for store in nest.stores)))
             seen.add(node)
         if effect not in filled:

@@ -15,6 +15,7 @@ _MOST_VISITS = 200  # Bounds the work of one merge. Distant steps would also kee
 @dataclass(eq=False)
 class Group:
     step: Step
+    origin: int  # the number of its first step before any merging
     position: int
     # Dicts serve as sets with a repeatable order.
     before: dict[Group, None] = field(default_factory=dict)
@@ -69,7 +70,7 @@ def between(first: Group, second: Group) -> tuple[list[Group], list[Group]]:
 def contract(first: Group, second: Group, step: Step) -> Group:
     earlier, later = between(first, second)
     places = sorted(group.position for group in (first, second, *earlier, *later))
-    merged = Group(step, places[len(earlier)])
+    merged = Group(step, min(first.origin, second.origin), places[len(earlier)])
     for group, place in [*zip(earlier, places), *zip(reversed(later), reversed(places))]:
         group.position = place
     first.merged_into = second.merged_into = merged

@@ -1,7 +1,9 @@
 """Merges nests, the most rewarding pair first, while a plan exists for the result and time is saved."""
 
+import bisect
 import heapq
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -18,6 +20,7 @@ _LAUNCH_BYTES = 8 << 20  # A launch costs about as much time as moving this.
 _SCATTER_PENALTY = 4
 _MOST_BUFFERS = 64
 _MOST_EXPRESSIONS = 800
+_MOST_REDUCTIONS = 12  # Each may add a sweep, and values that wait for it.
 _NEIGHBOURS = 4  # How many of a buffer's other users are tried as partners, on each side.
 
 
@@ -36,20 +39,27 @@ def _cost(nest: Nest) -> int:
 
 
 def _footprint(step: Step) -> dict[object, int]:
-    """Bytes touched, by address."""
+    """Bytes touched, by address. Small element-wise nests of one size are related too, by a launch."""
     if isinstance(step, Call):
         return {memory_of(buffer): buffer.nbytes for buffer in (*reads(step), *writes(step))}
     stored = {memory_of(store.buffer): traffic(store) for store in step.stores}
-    return stored | {memory_of(buffer): count for buffer, count in step.reads.items()}
+    touched = stored | {memory_of(buffer): count for buffer, count in step.reads.items()}
+    if step.nbytes < _LAUNCH_BYTES and not step.reductions:
+        touched["size", points(step.axes)] = 0
+    return touched
+
+
+_origin = operator.attrgetter("origin")
 
 
 class _Segmenter:
     def __init__(self, graph: Graph, unplannable: Callable[[Nest], str | None]) -> None:
         self.unplannable = unplannable
         self.returned = {view.buffer for view in graph.outputs}
-        self.groups = [Group(step, position) for position, step in enumerate(initial_steps(graph))]
+        self.groups = [Group(step, number, number) for number, step in enumerate(initial_steps(graph))]
         self.readers: dict[Buffer, dict[Group, None]] = {}
-        self.users: dict[object, dict[Group, int]] = {}
+        self.footprints: dict[Group, dict[object, int]] = {}
+        self.users: dict[object, list[Group]] = {}  # in order of origin
         self.queue: list[tuple[int, int, Group, Group]] = []
         self.serials = itertools.count()
         self.refusals: list[tuple[Group, Group, str]] = []
@@ -60,14 +70,15 @@ class _Segmenter:
     def _enter(self, group: Group) -> None:
         for buffer in reads(group.step):
             self.readers.setdefault(buffer, {})[group] = None
-        for memory, count in _footprint(group.step).items():
-            self.users.setdefault(memory, {})[group] = count
+        self.footprints[group] = _footprint(group.step)
+        for memory in self.footprints[group]:
+            bisect.insort(self.users.setdefault(memory, []), group, key=_origin)
 
     def _leave(self, group: Group) -> None:
         for buffer in reads(group.step):
             del self.readers[buffer][group]
-        for memory in _footprint(group.step):
-            del self.users[memory][group]
+        for memory in self.footprints.pop(group):
+            del self.users[memory][bisect.bisect_left(self.users[memory], group.origin, key=_origin)]
 
     def _connect(self) -> None:
         makers = {buffer: group for group in self.groups for buffer in writes(group.step)}
@@ -92,14 +103,12 @@ class _Segmenter:
     def _partners(self, group: Group) -> Iterator[tuple[Group, int]]:
         """Nearby users of the same memory, with the bytes that they have in common."""
         common: dict[Group, int] = {}
-        for memory, count in _footprint(group.step).items():
+        for memory, count in self.footprints[group].items():
             users = self.users[memory]
-            nearest = heapq.nsmallest(
-                2 * _NEIGHBOURS + 1, users, key=lambda g: abs(g.position - group.position)
-            )
-            for other in nearest:
+            place = bisect.bisect_left(users, group.origin, key=_origin)
+            for other in users[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS + 1]:
                 if other is not group:
-                    common[other] = common.get(other, 0) + min(count, users[other])
+                    common[other] = common.get(other, 0) + min(count, self.footprints[other][memory])
         return iter(common.items())
 
     def _propose(self, group: Group, only_earlier: bool) -> None:
@@ -119,8 +128,10 @@ class _Segmenter:
             raise Refusal("a write to an input must finish before that memory is used again")
         if not flows and 8 * common < min(a.nbytes, b.nbytes) - _LAUNCH_BYTES:
             raise Refusal("they share little memory")
-        if len(a.reads) + len(a.stores) + len(b.reads) + len(b.stores) > _MOST_BUFFERS or (
-            len(a.exprs) + len(b.exprs) > _MOST_EXPRESSIONS
+        if (
+            len(self.footprints[first].keys() | self.footprints[second].keys()) > _MOST_BUFFERS
+            or len(a.exprs) + len(b.exprs) > _MOST_EXPRESSIONS
+            or len(a.reductions) + len(b.reductions) > _MOST_REDUCTIONS
         ):
             raise Refusal("the kernel would be too large")
         between(first, second)
@@ -157,7 +168,8 @@ class _Segmenter:
             try:
                 nest = self._merged(first, second, -saving)
             except Refusal as refusal:
-                self.refusals.append((first, second, str(refusal)))
+                if saving:
+                    self.refusals.append((first, second, str(refusal)))
                 continue
             self._leave(first)
             self._leave(second)
