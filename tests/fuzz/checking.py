@@ -1,0 +1,158 @@
+"""Runs a case on a backend, and compares all that a caller can see with the reference evaluator."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from fusionfe.executor import signature
+from fusionfe.executor.dispatch import Executor, runtime_for
+from fusionfe.executor.kernels import candidates, forcing
+from fusionfe.executor.plan.heuristics import plans
+from fusionfe.executor.plan.plan import Infeasible
+from fusionfe.records.program import RecordError
+from tests.fuzz.bounds import Bounded, distance
+from tests.fuzz.cases import arguments
+
+
+def check(case, backend="emulator"):
+    """Raises if the backend is wrong. Otherwise returns counts of what was compared and which plans ran."""
+    device = torch.device("cuda", torch.cuda.current_device()) if backend == "cuda" else torch.device("cpu")
+    program, seen = case.definition().program, Counter()
+    rng = random.Random(case.plans)
+    target = runtime_for(backend, device).target
+    if case.plans:
+        target = _smaller(target, rng)
+    executor = Executor(program, target)
+    with (
+        mock.patch.object(signature, "LITERAL_SHAPES", case.literal_shapes),
+        forcing(lambda work, default: _choose(work, target, rng, seen, case.plans)),
+    ):
+        for number, call in enumerate(case.calls):
+            try:
+                _check_call(program, executor, call, backend, device, seen)
+            except Exception as error:
+                error.add_note(f"in call {number}")
+                raise
+    return seen
+
+
+def _smaller(target, rng):
+    """A device that the real one can stand in for, on which small tensors need the plans of large ones."""
+    shared = min(rng.choice([4, 8, 16, 48]) << 10, target.shared_per_block)
+    return replace(
+        target,
+        sms=min(rng.choice([1, 2, 3, 4, 4, 16]), target.sms),
+        max_cluster=min(rng.choice([1, 2, 4, 8]), target.max_cluster),
+        shared_per_block=shared,
+        shared_per_sm=shared + 1024,
+    )
+
+
+def _varied(plan, work, target, rng):
+    changes = {
+        "vector": max(plan.vector // 2, 1),
+        "batch": rng.choice([1, 2, 4]),
+        "load_hint": "CACHED",
+    }
+    if work.over and not work.sides:
+        changes |= {
+            "in_registers": rng.choice([0, 1, 3]),
+            "in_shared": rng.choice([0, 1, 2, 1024]),
+            "early": not plan.early,
+            "along": rng.choice([32, 64, 96]) if not plan.columns else max(plan.along // 2, 1),
+        }
+    plan = replace(plan, **{key: value for key, value in changes.items() if rng.random() < 0.3})
+    if work.over and not work.sides and rng.random() < 0.4:
+        across = plan.across if plan.columns else 1
+        plan = replace(plan, across=across, split=rng.choice([2, 4]), cluster=rng.random() < 0.5)
+    return plan
+
+
+def _choose(work, target, rng, seen, may_force):
+    """Any of the work's plans, often with some choices changed, or None for the best."""
+    plan = None
+    if may_force and rng.random() < 0.6:
+        plan = rng.choice(list(plans(work, target)))
+        plan = _varied(plan, work, target, rng) if rng.random() < 0.7 else plan
+    try:
+        with forcing(lambda other, default: plan if other.nest.stores == work.nest.stores else None):
+            geometry = next(candidates(work.nest, target))[0].geometry
+    except Infeasible:
+        return None
+    if plan and geometry.cooperative and geometry.blocks > target.sms:
+        return None
+    features = {
+        "kernels": True,
+        "peeled": geometry.peel is not None,
+        "clusters": geometry.cluster > 1,
+        "split sums": geometry.on_grid,
+        "grid barriers": geometry.cooperative,
+        "columns": geometry.space.columns,
+        "folded": geometry.space.fold > 1,
+        "tiles": geometry.space.columns and geometry.space.transposed,
+        "both ways": work.sides,
+        "symbolic": not isinstance(geometry.blocks * geometry.items, int),
+    }
+    seen.update(name for name, present in features.items() if present)
+    return plan
+
+
+def _check_call(program, executor, call, backend, device, seen):
+    expected_inputs, expected_memories = arguments(call)
+    inputs, memories = arguments(call, device)
+    oracle = Bounded(program, expected_inputs)
+    try:
+        expected = oracle.run()
+    except RecordError as refusal:
+        try:
+            executor.run(inputs, backend, device)
+        except RecordError:
+            for number, (got, want) in enumerate(zip(memories, arguments(call)[1])):
+                _compare(f"memory {number} after a refusal", got, want, torch.zeros(want.shape))
+            seen["refusals"] += 1
+            return
+        raise AssertionError(f"only the reference refuses: {refusal}") from refusal
+
+    outputs = executor.run(inputs, backend, device)
+    assert len(outputs) == len(expected), f"{len(outputs)} outputs, expected {len(expected)}"
+    for name, results, wanted in (("output", outputs, expected), ("memory", memories, expected_memories)):
+        for number, (got, want) in enumerate(zip(results, wanted)):
+            bound = oracle.bound(want)
+            _compare(f"{name} {number}", got, want, bound)
+            if name == "output":
+                seen["outputs"] += 1
+                seen["outputs mostly compared"] += int(2 * bound.isinf().sum() <= bound.numel())
+    places, expected_places = _places([*memories, *outputs]), _places([*expected_memories, *expected])
+    assert places == expected_places, f"aliasing: got {places}, expected {expected_places}"
+
+
+def _compare(what, got, want, bound):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), (
+        f"{what}: got {got.dtype} {list(got.shape)}, expected {want.dtype} {list(want.shape)}"
+    )
+    if not want.numel():
+        return
+    assert all(n == 1 or a == b for n, a, b in zip(want.shape, got.stride(), want.stride())), (
+        f"{what}: strides {got.stride()}, expected {want.stride()} for {list(want.shape)}"
+    )
+    got = got.cpu()
+    wrong = distance(got, want) > bound
+    if wrong.any():
+        first = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{what}: {wrong.sum()} of {list(want.shape)} elements differ. At {first} it is "
+            f"{got[first].item()}, expected {want[first].item()} within {bound[first].item():.3g}"
+        )
+
+
+def _places(tensors):
+    """For each tensor, the first that has the same storage, and its offset from that."""
+    firsts, places = {}, []
+    for number, x in enumerate(tensors):
+        if x.numel():
+            first, offset = firsts.setdefault(x.untyped_storage().data_ptr(), (number, x.storage_offset()))
+            places.append((number, first, x.storage_offset() - offset))
+    return places

@@ -1,0 +1,379 @@
+"""Random definitions. Each step takes the builder and a tensor, and returns the tensors that it makes."""
+
+import math
+
+import torch
+
+from fusionfe import DataType
+from tests.fuzz.builder import DTYPES, MOST_ELEMENTS, Builder
+
+_STEPS = {}
+_UNARY = [
+    *["neg", "abs", "relu", "tanh", "sigmoid", "exp", "sin"] * 3,
+    *["cos", "erf", "silu", "sqrt", "rsqrt", "log", "log1p", "reciprocal", "floor", "ceil", "round", "trunc"],
+    *["frac", "sign", "bitwise_not", "logical_not", "isnan", "isfinite", "real"],
+]
+_BINARY = [
+    *["add", "sub", "mul"] * 8,
+    *["maximum", "minimum", "truediv", "div"] * 2,
+    *["eq", "ne", "lt", "ge", "logical_and", "logical_or", "bitwise_and", "bitwise_xor", "remainder", "fmod"],
+]
+
+
+def step(weight, rank=0):
+    """`rank` is the least that the step's tensor must have."""
+
+    def register(function):
+        _STEPS[function] = weight, rank
+        return function
+
+    return register
+
+
+def random_case(rng):
+    b = Builder(rng)
+    b.input(b.new_shape())
+    weights = [weight * rng.choice([0.2, 1, 1, 3]) for weight, _ in _STEPS.values()]
+    limit = rng.choice([2, 4, 6, 9, 12, 16, 25, 40])
+    for _ in range(60):
+        if len(b.fd.program.records) - len(b.inputs) >= limit:
+            break
+        (function,) = rng.choices(list(_STEPS), weights)
+        x = b.pick(lambda x: x.ndim >= _STEPS[function][1])
+        made = None if x is None else function(b, x)
+        made = made if isinstance(made, list | tuple) else [made] * (made is not None)
+        b.tensors += [y for y in made if b.numel(y) <= MOST_ELEMENTS and y.ndim <= 6]
+    _finish(b)
+    return b.case()
+
+
+def _finish(b):
+    for x in b.arguments:
+        if b.chance(0.1) and _is_writable(b, x):
+            source = b.pick(lambda y: b.fits(y, b.shape(x)) and _converts(y, x.type.dtype))
+            if all(record.args[1] is not x.operand for record in b.fd.program.updates):
+                b.fd.add_output(source, alias_input=x)
+    used = {arg for record in b.fd.program.records for arg in record.args[:3]}
+    for x in b.tensors:
+        is_unused = x.operand not in used and all(x is not y for y in b.arguments)
+        if x is b.tensors[-1] or b.chance(0.85 if is_unused else 0.08):
+            b.fd.add_output(x)
+
+
+def _attempt(function, *args):
+    """The DSL refuses some mixtures of dtypes, and then records nothing."""
+    try:
+        return function(*args)
+    except RuntimeError:
+        return None
+
+
+def _converts(x, dtype):
+    return dtype.is_complex or not x.type.dtype.is_complex
+
+
+def _as_float(b, x):
+    if x.type.dtype.is_complex:
+        return b.ops.real(x)
+    return x if x.type.dtype in (torch.float32, torch.float64) else b.ops.cast(x, DataType.Float)
+
+
+def _some_dims(b, x):
+    if b.chance(0.5):
+        return sorted(b.rng.sample(range(x.ndim), b.rng.randint(1, x.ndim)))
+    return b.rng.choice([[x.ndim - 1], [x.ndim - 1], [0], [d for d in range(x.ndim) if d != 1]])
+
+
+def _number(b, x):
+    if x.type.dtype.is_floating_point and b.chance(0.3):
+        return b.scalar([b.rng.choice([0.5, -1.25, 0.1, 3.0]) for _ in range(b.count)], DataType.Double)
+    if x.ndim and b.chance(0.1):
+        return x.size(b.rng.randrange(x.ndim))
+    return b.rng.choice([2, -1, 0, 3] + [0.5, 1.0, -0.25, 0.3] * x.type.dtype.is_floating_point)
+
+
+# Element-wise ops
+
+
+@step(8)
+def unary(b, x):
+    name = b.rng.choice(["neg", "real", "imag", "abs"] if x.type.dtype.is_complex else _UNARY)
+    if name in ("sqrt", "rsqrt", "log", "log1p") and b.chance(0.9):
+        x = b.ops.abs(x) + 1
+    return _attempt(getattr(b.ops, name), x)
+
+
+@step(16)
+def binary(b, x):
+    y = _number(b, x) if b.chance(0.25) else b.partner(x)
+    is_complex = any(hasattr(v, "type") and v.type.dtype.is_complex for v in (x, y))
+    name = b.rng.choice(["add", "sub", "mul", "eq"] if is_complex else _BINARY)
+    return _attempt(getattr(b.ops, name), *((y, x) if b.chance(0.3) else (x, y)))
+
+
+@step(4)
+def ternary(b, x):
+    x, ops = _as_float(b, x), b.ops
+    y = b.partner(x, x.type.dtype)
+    return b.rng.choice(
+        [
+            lambda: ops.where(ops.gt(y, 0), x, _number(b, x)),
+            lambda: ops.where(b.partner(x, torch.bool), x, y),
+            lambda: ops.lerp(x, y, 0.25),
+            lambda: ops.addcmul(x, y, x, 0.5),
+            lambda: ops.clamp(x, -1, 1.5),
+            lambda: ops.pow(x, b.rng.choice([2, 3])),
+        ]
+    )()
+
+
+@step(5)
+def cast(b, x):
+    return b.ops.cast(x, b.rng.choice([dtype for dtype in DTYPES if _converts(x, dtype)]))
+
+
+@step(2)
+def factory(b, x):
+    rng, ops, shape = b.rng, b.ops, b.shape(x)
+    if shape and b.chance(0.4):
+        made = ops.iota(b.extent(shape[-1]), rng.choice([0, -3]), rng.choice([1, 2]), DataType.Int32)
+    elif b.chance(0.3):
+        made = ops.full(b.extents(shape), 2, rng.choice(DTYPES))
+    else:
+        draw = rng.choice([ops.uniform, ops.uniform, ops.normal])
+        made = draw(0.0, 1.0, b.extents(shape), rng_seed=7, rng_offset=rng.randrange(3))
+    return [made, ops.add(x, made)]
+
+
+# Reductions and norms
+
+
+@step(12, rank=1)
+def reduction(b, x):
+    dims, keepdim = _some_dims(b, x), b.chance(0.5)
+    names = ["sum"] * 6 + ["var_mean", "var", "welford"]
+    if not x.type.dtype.is_complex:
+        names += ["max", "max", "min", "prod"] + ["argmax", "argmin"] * (min(b.product(b.shape(x))) > 0)
+    name = b.rng.choice(names)
+    if name == "welford":
+        return b.ops.welford(x, dims)
+    if name in ("var", "var_mean"):
+        return getattr(b.ops, name)(x, dims, b.rng.randint(0, 1), keepdim)
+    return getattr(b.ops, name)(x, dims, keepdim)
+
+
+@step(10, rank=1)
+def norm(b, x):
+    ops, dims, dtype = b.ops, _some_dims(b, x), x.type.dtype
+    x, statistics = _as_float(b, x), []
+    kind = b.rng.choice(["layer", "layer", "rms", "softmax", "softmax", "centre", "centre"])
+    if kind == "layer":
+        statistics = var, mean = ops.var_mean(x, dims, 0, True)
+        y = (x - mean) * ops.rsqrt(var + 0.01)
+    elif kind == "rms":
+        y = x * ops.rsqrt(ops.sum(x * x, dims, True) + 1)
+    elif kind == "softmax":
+        shifted = x - ops.max(x, dims, True)
+        terms = ops.exp(shifted)
+        statistics = [ops.sum(terms, dims, True)]
+        y = terms / statistics[0] if b.chance(0.5) else shifted - ops.log(statistics[0])
+    else:
+        y = x - b.rng.choice([ops.sum, ops.sum, ops.max])(x, dims, True)
+    if b.chance(0.5):
+        y = y * b.partner(y, y.type.dtype)
+    return [*statistics[: b.rng.randint(0, 2)], ops.cast(y, dtype) if dtype.is_floating_point else y]
+
+
+@step(4, rank=2)
+def norm_backward(b, x):
+    """Sums along rows and across them."""
+    ops, x = b.ops, _as_float(b, x)
+    cut = b.rng.randrange(1, x.ndim)
+    rows, across = list(range(cut, x.ndim)), list(range(cut))
+    grad, weight = (b.input(shape, x.type.dtype) for shape in (b.shape(x), b.shape(x)[cut:]))
+    scaled = grad * weight
+    return [ops.sum(grad * x, across), ops.sum(grad, across), scaled - x * ops.sum(scaled * x, rows, True)]
+
+
+@step(3, rank=2)
+def group_norm(b, x):
+    shape, dim = b.shape(x), b.rng.choice([1, x.ndim - 1])
+    groups = b.rng.choice([n for n in (1, 2, 3, 4, 8, 16) if math.gcd(*shape[dim]) % n == 0])
+    split = [b.fixed(groups), tuple(size // groups for size in shape[dim])]
+    y = b.ops.reshape(_as_float(b, x), b.extents([*shape[:dim], *split, *shape[dim + 1 :]]))
+    dims = [d for d in range(1, y.ndim) if d != dim]
+    y = y - b.rng.choice([b.ops.sum(y, dims, True), b.ops.var_mean(y, dims, 0, True)[1]])
+    y = b.ops.reshape(y, b.extents(shape))
+    return y * b.partner(y, y.type.dtype)
+
+
+@step(2, rank=2)
+def batch_norm(b, x):
+    last = b.chance(0.5)
+    vectors = [b.input([b.shape(x)[-1 if last else 1]], torch.float32) for _ in range(4)]
+    if not all(_is_writable(b, vector) for vector in vectors[2:]):
+        vectors[2:] = None, None
+    return b.ops.batch_norm(_as_float(b, x), *vectors, 0.125, 0.01, True, last)[::-1]
+
+
+# Views and other movement
+
+
+@step(9)
+def reshape(b, x):
+    rng, shape = b.rng, b.shape(x)
+    for _ in range(rng.randint(1, 3)):
+        dim = rng.randrange(len(shape) + 1)
+        if b.chance(0.5) or dim == len(shape):
+            shape[dim : dim + 2] = [b.product(shape[dim : dim + 2])]
+        else:
+            factor = rng.choice([n for n in range(1, 65) if math.gcd(*shape[dim]) % n == 0])
+            pair = [b.fixed(factor), tuple(size // factor for size in shape[dim])]
+            shape[dim : dim + 1] = pair[:: rng.choice([1, -1])]
+    free = rng.randrange(len(shape)) if min(b.product(shape)) and b.chance(0.7) else None
+    return b.ops.reshape(x, [-1 if dim == free else b.extents([size])[0] for dim, size in enumerate(shape)])
+
+
+@step(6, rank=2)
+def permute(b, x):
+    order = b.rng.sample(range(x.ndim), x.ndim)
+    return b.ops.stride_order(x, order) if b.chance(0.2) else b.ops.permute(x, order)
+
+
+@step(3, rank=2)
+def transposed_operand(b, x):
+    order = b.rng.sample(range(x.ndim), x.ndim)
+    y = b.input([b.shape(x)[dim] for dim in order], x.type.dtype)
+    return b.ops.add(x, b.ops.permute(y, [order.index(dim) for dim in range(x.ndim)]))
+
+
+@step(6, rank=1)
+def part(b, x):
+    rng, shape = b.rng, b.shape(x)
+    dim = rng.randrange(x.ndim)
+    if min(shape[dim]) and b.chance(0.2):
+        return b.ops.select(x, rng.randrange(min(shape[dim])), dim)
+    starts, ends, steps = [0] * x.ndim, [2**40] * x.ndim, [1] * x.ndim
+    for d in {dim, rng.randrange(x.ndim)}:
+        half = min(shape[d]) // 2
+        starts[d] = rng.choice([0, 0, min(half, 1), half, rng.randint(0, half)])
+        ends[d] = rng.choice([2**40, 2**40, -1 if half > 1 else 2**40, starts[d] + max(half, 1)])
+        steps[d] = rng.choice([1, 1, 1, 1, 2, 3])
+    return b.ops.strided_slice(x, starts, ends, steps)
+
+
+@step(2, rank=1)
+def stencil(b, x):
+    """Combines a tensor with its own neighbours."""
+    dim = b.rng.randrange(x.ndim)
+    if not min(b.shape(x)[dim]):
+        return None
+    shift = b.rng.choice([1, -1])
+    shifted = (
+        b.ops.pad(x, [0, 0] * (x.ndim - 1 - dim) + [shift, -shift]) if b.chance(0.7) else b.ops.flip(x, [dim])
+    )
+    return b.ops.sub(x, shifted)
+
+
+@step(4)
+def broadcast(b, x):
+    shape, places = b.shape(x), list(range(x.ndim))
+    ones = [d for d in places if shape[d] == b.one and x.type.dims[d].broadcast]
+    size = b.size(min(MOST_ELEMENTS // 2 // max(b.numel(x), 1), 300))
+    if ones and b.chance(0.4):
+        return b.ops.squeeze(x, ones)
+    if ones and b.chance(0.5):
+        shape[b.rng.choice(ones)] = size
+    else:
+        dim = b.rng.randint(0, x.ndim)
+        shape.insert(dim, size if b.chance(0.7) else b.one)
+        places = [d for d in range(len(shape)) if d != dim]
+    return b.ops.broadcast_in_dim(x, b.extents(shape), places)
+
+
+@step(3, rank=1)
+def pad(b, x):
+    widths = []
+    for size in b.shape(x)[::-1][: b.rng.randint(1, 2)]:
+        widths += [b.rng.choice([0, 1, 2, 4, 8, -min(min(size) // 2, 3)]) for _ in range(2)]
+    return b.ops.pad(x, widths, 1.5 if x.type.dtype.is_floating_point else None)
+
+
+@step(4, rank=1)
+def cat(b, x):
+    shape, dim = b.shape(x), b.rng.randrange(x.ndim)
+
+    def joins(y):
+        other = b.shape(y)
+        return (y.type.dtype, y.ndim, other[:dim], other[dim + 1 :]) == (
+            x.type.dtype,
+            x.ndim,
+            shape[:dim],
+            shape[dim + 1 :],
+        )
+
+    pieces = [x, *(b.pick(joins) for _ in range(b.rng.choice([0, 1, 1, 1, 2, 18 * (b.numel(x) < 500)])))]
+    if b.chance(0.5):
+        pieces.append(b.input([*shape[:dim], b.size(max(shape[dim])), *shape[dim + 1 :]], x.type.dtype))
+    b.rng.shuffle(pieces)
+    return b.ops.cat(pieces, dim)
+
+
+@step(4)
+def copy(b, x):
+    if x.ndim > 1 and b.chance(0.25):
+        return b.ops.triu(x, b.rng.randint(-2, 3))
+    if x.ndim and b.chance(0.4):
+        return b.ops.flip(x, _some_dims(b, x))
+    return b.rng.choice([b.ops.clone, b.ops.set, b.ops.segment_set])(x)
+
+
+@step(4, rank=1)
+def look_up(b, x):
+    rng, ops, shape = b.rng, b.ops, b.shape(x)
+    dim, dtype = rng.randrange(x.ndim), rng.choice([torch.int64, torch.int64, torch.int32])
+    if not min(shape[dim]):
+        return None
+    size = rng.choice([b.one, shape[dim], b.size(2 * max(shape[dim]))])
+    kind = rng.choice(["gather", "take_along_axis", "index_select", "embedding", "argmax"])
+    if kind == "argmax" and not x.type.dtype.is_complex:
+        return ops.take_along_axis(x, ops.argmax(x, dim, True), dim)
+    if kind == "embedding" and x.ndim == 2 and dim == 0:
+        return ops.embedding_fwd(b.input([size, b.fixed(2)], dtype, shape[0]), x)
+    if kind in ("gather", "take_along_axis"):
+        return getattr(ops, kind)(x, b.input([*shape[:dim], size, *shape[dim + 1 :]], dtype, shape[dim]), dim)
+    return ops.index_select(x, b.input([size], dtype, shape[dim]), dim)
+
+
+@step(2, rank=1)
+def library(b, x):
+    x = _as_float(b, x)
+    if b.chance(0.5) or max(b.shape(x)[-1]) > 1100:
+        return b.ops.cumsum(x, b.rng.randrange(x.ndim))
+    return b.ops.matmul(x, b.input([b.shape(x)[-1], b.size(16)], x.type.dtype))
+
+
+# Writes
+
+
+def _is_writable(b, x):
+    """It is, or else a refusal is being tested."""
+    positions = b.fd.program.input_positions
+    expanded = x.operand in positions and 0 in b.inputs[positions[x.operand]][0].strides
+    return not (expanded or any(dim.expanded for dim in x.type.dims)) or b.chance(0.03)
+
+
+@step(6)
+def write(b, x):
+    dest = b.rng.choice(b.arguments) if b.chance(0.6) else x
+    for _ in range(b.rng.choice([0, 0, 1, 1, 2])):
+        if dest.ndim and _is_writable(b, dest):
+            dest = b.rng.choice([part, part, permute, reshape])(b, dest)
+    if not _is_writable(b, dest):
+        return None
+    source = b.partner(dest)
+    if b.chance(0.5):
+        source = b.rng.choice([b.ops.add, b.ops.mul])(dest, source)
+    if _converts(source, dest.type.dtype):
+        b.ops.copy_to(dest, source)
+    return dest if b.chance(0.5) and all(dest is not y for y in b.tensors) else None

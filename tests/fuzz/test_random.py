@@ -1,0 +1,76 @@
+"""A seeded share of the campaigns, and proof that their comparison can fail."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, note, settings
+from hypothesis import strategies as st
+
+from fusionfe.executor.emit.text import Text
+from fusionfe.executor.runtime import emulator_available
+from fusionfe.executor.segment import hazards, segmenter
+from tests.fuzz import checking, definitions, programs
+from tests.fuzz.bounds import Bounded
+from tests.fuzz.cases import Case, Input, arguments
+
+BACKEND = "cuda" if torch.cuda.is_available() else "emulator"
+pytestmark = pytest.mark.skipif(BACKEND != "cuda" and not emulator_available(), reason="needs a C++ compiler")
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+@given(st.randoms(use_true_random=False))
+def test_definitions_that_hypothesis_can_shrink(rng):
+    case = definitions.random_case(rng)
+    note(case.script(BACKEND))
+    checking.check(case, BACKEND)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_definitions(seed):
+    case = definitions.random_case(random.Random(seed))
+    print(case.script(BACKEND))
+    checking.check(case, BACKEND)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_torch_programs(seed):
+    program = programs.random_program(random.Random(seed))
+    print(program.script(BACKEND))
+    programs.check(program, BACKEND)
+
+
+def matrix_case(*lines, values="normal", shape=(70, 1000)):
+    x = Input(torch.float32, shape, (shape[1], 1), 0, 0, values)
+    return Case(("x = fd.define_tensor([-1, -1])", *lines), ((x,),), 0, 3)
+
+
+def test_script_runs():
+    exec(definitions.random_case(random.Random(0)).script(BACKEND), {})
+
+
+def test_a_missed_hazard_is_caught(monkeypatch):
+    case = matrix_case("fd.ops.copy_to(x, fd.ops.flip(x, [0]))")
+    checking.check(case)
+    for module in (hazards, segmenter):
+        monkeypatch.setattr(module, "races", lambda nest: [])
+    with pytest.raises(AssertionError, match="memory 0"):
+        checking.check(case)
+
+
+@pytest.mark.parametrize("values", ["quarters", "normal"])
+def test_a_dropped_term_is_caught(values, monkeypatch):
+    case = matrix_case("fd.add_output(fd.ops.sum(fd.ops.exp(x), [1]))", values=values, shape=(70, 99))
+    checking.check(case)
+    source = Text.source
+    monkeypatch.setattr(Text, "source", lambda *args: source(*args).replace("j < 99", "j < 98"))
+    with pytest.raises(AssertionError, match="output 0"):
+        checking.check(case)
+
+
+def test_only_elements_near_a_step_are_excused():
+    case = matrix_case("fd.add_output(fd.ops.cast(fd.ops.exp(x) * 8, DataType.Int))")
+    oracle = Bounded(case.definition().program, arguments(case.calls[0])[0])
+    bound = oracle.bound(oracle.run()[0])
+    assert 0 < bound.isinf().sum() < 50
+    assert not bound[bound.isfinite()].any()
