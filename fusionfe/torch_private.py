@@ -1,5 +1,6 @@
 """Every use of a private torch API. Importing this module must stay cheap."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -39,6 +40,14 @@ def tensor_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 def keep_gpu_busy(cycles: int) -> None:
     """Queues a kernel that only spins."""
     torch.cuda._sleep(cycles)
+
+
+def set_extension_submodule(name: str, module: Any) -> None:
+    """Makes `module` importable as a submodule of torch's C extension. None removes it."""
+    if module is None:
+        del sys.modules[f"torch._C.{name}"], vars(torch._C)[name]
+    else:
+        sys.modules[f"torch._C.{name}"] = vars(torch._C)[name] = module
 
 
 def is_op_overload(op: object) -> bool:
@@ -129,12 +138,22 @@ def fake_mode_of(tensor: Any) -> Any:
     return getattr(tensor, "fake_mode", None)
 
 
-def as_fake(tensor: torch.Tensor) -> torch.Tensor:
-    """The stand-in for a real tensor in the active fake mode."""
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether an in-place op has, or may have, changed the tensor or a view of it."""
+    return tensor.is_inference() or tensor._version != 0
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    """Ops then run for real, and no trace in progress sees them."""
     from torch.utils._python_dispatch import _disable_current_modes
 
+    return _disable_current_modes()
+
+
+def as_fake(tensor: torch.Tensor) -> torch.Tensor:
+    """The stand-in for a real tensor in the active fake mode."""
     mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    with _disable_current_modes():
+    with without_modes():
         return mode.from_tensor(tensor, static_shapes=True)
 
 
@@ -150,9 +169,8 @@ def as_fakes(values: Sequence[Any]) -> list[Any]:
 def isolated_fake_mode() -> Iterator[None]:
     """New tensors are fake, and no trace in progress sees what is done with them."""
     from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.utils._python_dispatch import _disable_current_modes
 
-    with _disable_current_modes(), FakeTensorMode():
+    with without_modes(), FakeTensorMode():
         yield
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fusionfe import torch_private
+from fusionfe.backend.attention import simplify_attention
 from fusionfe.backend.autograd import with_checked_backward
 from fusionfe.backend.overlap import guarded_on_overlap
 from fusionfe.backend.partition import partition
@@ -27,6 +28,7 @@ def compile_graph(
         raise ValueError(f"the fusionfe backend has no modes, got mode={mode!r}")
     if unknown := [name for name in options or () if name != "strict"]:
         raise ValueError(f"unknown option {unknown[0]!r}; the fusionfe backend has only 'strict'")
+    simplify_attention(module)
     trace = functools.partial(_trace, module, strict=bool((options or {}).get("strict")))
     return guarded_on_overlap(trace, example_inputs)
 

@@ -7,6 +7,7 @@ each user works them out again, so only tensors that own their storage cross a c
 
 import enum
 import operator
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,7 @@ class Region:
     outputs: list[Node] = field(default_factory=list)
     # Tensors that will be in memory, so that they need their traced dtype and strides.
     stored: set[Node] = field(default_factory=set)
+    readers: Counter[Node] = field(default_factory=Counter)
 
 
 class Placement:
@@ -177,6 +179,8 @@ class Placement:
             if place in (Place.VIEW, Place.NUMBER) or node.target is operator.getitem:
                 continue
             for position, read in enumerate(self._reads(node)):
+                if region:
+                    region.readers[read] += 1
                 if region and homes.get(read) is not region:
                     inputs[region, read] = None
                 if read in homes and homes[read] is not region:

@@ -61,7 +61,7 @@ class _Lowering:
         is_call = place is Place.LIBRARY and node.target is not operator.getitem
         result = self._library_call(node) if is_call else self._apply(node)
         if place is Place.FUSED and isinstance(result, Value):
-            result = self._as_traced(result, traced(node), node in self._region.stored)
+            result = self._as_traced(result, node)
         self._bind(node, result)
 
     def _bind(self, node: Node, result: Any) -> None:
@@ -92,13 +92,14 @@ class _Lowering:
         assert rule is not None
         return rule.lower(Result(self._recorder, traced(node)), *args, **kwargs)
 
-    def _as_traced(self, value: Value, like: torch.Tensor, is_stored: bool) -> Value:
+    def _as_traced(self, value: Value, node: Node) -> Value:
         """Gives a rule's result the traced shape, dtype and strides, and storage of its own.
 
-        A 16-bit result stays in float32 unless it is stored. Then all its users read the rounded value, as
-        in eager, and whatever reads it from memory moves half the bytes.
+        A 16-bit result stays in float32 unless it is stored, or has several readers and so may have to be.
+        Then they all read the rounded value, as in eager, and a cut between kernels moves half the bytes.
         """
-        if is_stored or value.dtype != widened(like.dtype):
+        like, is_stored = traced(node), node in self._region.stored
+        if is_stored or self._region.readers[node] > 1 or value.dtype != widened(like.dtype):
             value = value.to(like.dtype)
         if value.base in self._owned:
             value = value.copied("clone", value.shape)

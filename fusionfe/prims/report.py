@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from html import escape
 
 from torch.fx import Node
 
 from fusionfe.definition import FusionDefinition
+from fusionfe.explain import Report, markup, words
+from fusionfe.fusion import FusionExecutorCache
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,8 @@ class LeftToAten:
     line: str  # of the traced program, or "" if tracing kept none
 
 
-@dataclass(frozen=True)
-class GraphReport:
+@dataclass(frozen=True, repr=False)
+class GraphReport(markup.Display):
     """`kind` is "forward", "backward", "inference" or "prims". `fused` counts ops by name, without views."""
 
     kind: str
@@ -26,30 +29,64 @@ class GraphReport:
     left_to_aten: tuple[LeftToAten, ...]
     definitions: tuple[FusionDefinition, ...]
 
-    def __str__(self) -> str:
-        lines = [
+    def explain(self) -> list[Report]:
+        """The report of each definition that has run, for its latest inputs."""
+        caches = (FusionExecutorCache(definition.fusion) for definition in self.definitions)
+        return [cache.explain_latest() for cache in caches if cache.executor.latest]
+
+    def _headline(self) -> str:
+        return (
             f"{self.kind} graph: {self.fused.total()} ops fused, {len(self.left_to_aten)} left to ATen, "
-            f"in {len(self.definitions)} definition{'' if len(self.definitions) == 1 else 's'}"
-        ]
-        if self.fused:
-            lines.append("  fused: " + ", ".join(f"{count} {op}" for op, count in self.fused.most_common()))
-        first_lines = {(left.op, left.reason): left.line for left in reversed(self.left_to_aten)}
-        for (op, reason), count in Counter(
-            (left.op, left.reason) for left in self.left_to_aten
-        ).most_common():
-            line = first_lines[op, reason]
-            lines.append(f"  left to ATen: {count} {op}: {reason}" + (f" ({line})" if line else ""))
+            f"in {words.count(len(self.definitions), 'definition')}"
+        )
+
+    def _fused(self) -> str:
+        return ", ".join(f"{count} {op}" for op, count in self.fused.most_common())
+
+    def _left(self) -> list[tuple[str, str, str]]:
+        """The count and the op, the reason, and the first line at which it occurs."""
+        lines = {(left.op, left.reason): left.line for left in reversed(self.left_to_aten)}
+        counts = Counter((left.op, left.reason) for left in self.left_to_aten)
+        return [(f"{count} {op}", reason, lines[op, reason]) for (op, reason), count in counts.most_common()]
+
+    def __str__(self) -> str:
+        lines = [self._headline(), *[f"  fused: {self._fused()}"] * bool(self.fused)]
+        for ops, reason, line in self._left():
+            lines.append(f"  left to ATen: {ops}: {reason}" + (f" ({line})" if line else ""))
         return "\n".join(lines)
+
+    def content(self) -> str:
+        parts = [markup.line(self._headline(), "title")]
+        if self.fused:
+            parts.append(markup.line(f"Fused: {self._fused()}", "line quiet"))
+        if left := self._left():
+            parts.append(
+                markup.table(["left to ATen", "why", "where"], ([*map(escape, row)] for row in left))
+            )
+        reports = self.explain()
+        for report in reports:
+            parts.append(markup.fold(escape(report.headline), report.details(), is_open=len(reports) == 1))
+        return "".join(parts)
+
+
+class Reports(markup.Display, list[GraphReport]):
+    """A list that displays as one report."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self)) or "No graph was compiled."
+
+    def content(self) -> str:
+        return "".join(markup.box("section", report.content()) for report in self) or markup.line(str(self))
 
 
 # Not per thread: autograd compiles a backward graph on a thread of its own.
-_listeners: dict[int, list[GraphReport]] = {}
+_listeners: dict[int, Reports] = {}
 
 
 @contextmanager
-def reports() -> Iterator[list[GraphReport]]:
+def reports() -> Iterator[Reports]:
     """A list that gains a report for each graph that either front end lowers inside the `with` block."""
-    collected: list[GraphReport] = []
+    collected = Reports()
     _listeners[id(collected)] = collected
     try:
         yield collected

@@ -120,3 +120,47 @@ def test_equal_results_have_their_own_storage(device, compiled):
 def test_pooled_channels_last_backward_is_fused(device, compiled, left_to_aten):
     x = leaf(2, 4, 3, 3, device=device).contiguous(memory_format=torch.channels_last)
     compare(compiled, nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), x)
+
+
+def _ordered(n, device):
+    return torch.arange(n, device=device)[None] <= torch.arange(n, device=device)[:, None]
+
+
+def _edited_through_a_view(n, device):
+    mask = _ordered(n, device)
+    mask[0].fill_(True)
+    return mask
+
+
+MASKS = {
+    "ordered": (True, lambda n, device: _ordered(n, device).expand(2, 1, n, n)),
+    "additive": (True, lambda n, device: torch.full((n, n), -torch.inf, device=device).triu(1)),
+    "window": (False, lambda n, device: _ordered(n, device).triu(-2)),
+    "finite": (False, lambda n, device: torch.full((n, n), -1.0, device=device).triu(1)),
+    "one_row": (False, lambda n, device: _ordered(1, device)),
+    "edited": (False, _edited_through_a_view),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_constant_causal_mask_becomes_a_flag(device, compiled, graphs, name):
+    is_causal, make_mask = MASKS[name]
+
+    def fn(packed):
+        q, k, v = packed.permute(2, 0, 3, 1, 4)
+        cache = torch.tensor([], device=device)
+        k, v = torch.cat([cache, k], -2), torch.cat([cache, v], -2)
+        return F.scaled_dot_product_attention(q, k, v, make_mask(8, device)).flatten()
+
+    saved = compare(compiled, fn, leaf(2, 8, 3, 4, 16, device=device), tol=2e-3)
+    assert any(shape[-2:] in [(8, 8), (1, 1)] for _, shape in saved) != is_causal
+    assert "aten.cat" not in graphs[0].fused
+
+
+def test_mask_that_is_an_argument_is_kept(device, compiled, check):
+    run = compiled(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask))
+    for mask in (_ordered(8, device), _ordered(8, device).t().contiguous()):
+        x = torch.randn(1, 2, 8, 16, device=device)
+        torch.testing.assert_close(
+            run(x, mask), F.scaled_dot_product_attention(x, x, x, mask), rtol=1e-3, atol=1e-3
+        )

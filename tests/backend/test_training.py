@@ -72,7 +72,7 @@ def test_one_graph_serves_changing_sizes(device, compiled, graphs, left_to_aten,
     module = copy.deepcopy(reference)
     run = compiled(module, dynamic=True)
     with torch.backends.cudnn.flags(allow_tf32=False):
-        for shape in [(6, 3, 9, 12), (7, 3, 14, 11)]:
+        for shape in [(6, 3, 9, 12), (7, 3, 13, 10)]:
             x = torch.randn(shape, device=device).contiguous(memory_format=layout)
             got, want = gradients(run, module, x), gradients(reference, reference, x)
             torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)

@@ -66,7 +66,12 @@ def test_batch_norm_backward(device, check, dtype, layout, training):
         args = batch_norm_arguments(device, dtype, layout, requires_grad=True)
         return torch.randn_like(args[0]), *args
 
-    check(strictly(fn), fn, make, tol=1e-4 if dtype == torch.float32 else 2e-2)
+    def in_float(grad, x, *rest):
+        # Eager's own bf16 kernel rounds each term of the weight's gradient before it sums them.
+        y, grad_x, *grads = fn(grad.float(), x.float(), *rest)
+        return y.to(dtype), grad_x.to(dtype), *grads
+
+    check(strictly(fn), in_float, make, tol=1e-4 if dtype == torch.float32 else 1e-2)
 
 
 def test_batch_norm_whose_result_is_unused_still_updates(device, check):

@@ -10,6 +10,7 @@ import random
 import tomllib
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -45,7 +46,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @functools.cache
 def database():
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import would otherwise forbid all later tests to set torch.backends' flags.
+    with mock.patch("torch.backends.disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return {op.full_name: op for op in op_db}
 
