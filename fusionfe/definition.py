@@ -1,13 +1,14 @@
 """`FusionDefinition`: records a program and runs it."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
 
 from fusionfe import torch_private
-from fusionfe.explain import Report
+from fusionfe.explain import Benchmark, Report, benchmark, definition_html
+from fusionfe.explain.timing import REPEATS
 from fusionfe.fusion import Device, Fusion, FusionExecutorCache, as_device, check_options
 from fusionfe.records.arguments import check_sizes, constant, dsl_call, flag, integer, integers, sequence
 from fusionfe.records.dtypes import DataType, Number, convert_number, to_data_type
@@ -67,6 +68,9 @@ class FusionDefinition:
 
     def __repr__(self) -> str:
         return format_program(self.program)
+
+    def _repr_html_(self) -> str:
+        return definition_html(self.program)
 
     # Inputs and outputs
 
@@ -196,12 +200,22 @@ class FusionDefinition:
             raise Fusion(self._recorder).blame(error) from None
 
     def explain(self, inputs: Iterable[Any], target: str | None = None) -> Report:
-        """What `execute` would do with these CUDA, CPU or meta tensors. Nothing is compiled or run.
+        """What `execute` would do with these CUDA, CPU or meta tensors. Nothing is run.
 
         `target` is "h100", "a100" or "b200". By default it is the inputs' GPU, or else an H100.
         """
         self._check_defined()
         return FusionExecutorCache(Fusion(self._recorder)).explain(inputs, target)
+
+    def benchmark(
+        self, inputs: Iterable[Any], eager: Callable[..., object] | None = None, repeats: int = REPEATS
+    ) -> Benchmark:
+        """Times each kernel on copies of CUDA inputs. For other tensors it gives only the floors of an H100.
+
+        The speed-up is over `eager(*inputs)`, or by default over the recorded ops, each run by ATen.
+        """
+        self._check_defined()
+        return benchmark(self.program, flatten_inputs(inputs), eager, repeats)
 
     def validate(
         self,

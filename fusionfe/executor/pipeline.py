@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 from fusionfe.executor.kernels import Loaded, load_best
 from fusionfe.executor.launcher import Bind, generate
@@ -18,6 +21,16 @@ from fusionfe.records.program import Program
 
 Watch = Callable[[list[Loaded | Call]], list[Loaded | Call]]
 """Replaces the steps of a compiled program by ones that also measure it."""
+
+
+def wrapped(step: Loaded | Call, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Any:
+    """For a `Watch`: the step, with `wrap(function)` for each function that launches or calls."""
+    if isinstance(step, Call):
+        return dataclasses.replace(step, function=wrap(step.function))
+    return [
+        (launch, SimpleNamespace(bind=lambda blocks, kernel=kernel: wrap(kernel.bind(blocks))))
+        for launch, kernel in step
+    ]
 
 
 def segmented(program: Program, signature: Signature, target: Target) -> tuple[Graph, list[Segment]]:

@@ -18,20 +18,26 @@ from fusionfe.records.program import Program, Ref
 LITERAL_SHAPES = 3
 """So many shapes of a program get kernels with literal sizes. Later ones share kernels that take sizes."""
 
+_SHORT_ROW = 64  # Shorter rows, such as an image's, cannot be peeled, so vectors of 2 and 4 matter to them.
+
 Overlaps = tuple[tuple[int, int, int], ...]
 """For each input that shares memory with a written one: its slot, its region, and the first slot like it."""
 
 
-def written_slots(program: Program) -> frozenset[int]:
-    """The inputs that the program may write: whether a reshape is a view depends on the strides."""
+def write_targets(program: Program) -> dict[int, int]:
+    """The input that each record may write, by position: whether a reshape is a view depends on strides."""
     roots: dict[Ref, int | None] = dict(program.input_positions)
-    slots = set()
-    for record in program.records:
+    slots = {}
+    for position, record in enumerate(program.records):
         if record.op in VIEWS:
             roots[record.results[0]] = roots.get(record.args[0])
         elif record.op in ("copy_to", "add_output"):
-            slots.add(roots.get(record.args[0 if record.op == "copy_to" else 1]))
-    return frozenset(slot for slot in slots if slot is not None)
+            slots[position] = roots.get(record.args[0 if record.op == "copy_to" else 1])
+    return {position: slot for position, slot in slots.items() if slot is not None}
+
+
+def written_slots(program: Program) -> frozenset[int]:
+    return frozenset(write_targets(program).values())
 
 
 def in_memory(x: Any, device: torch.device) -> bool:
@@ -140,13 +146,16 @@ class Signature:
         size: Size = value
         if value > 1 and len(past) >= LITERAL_SHAPES and any(old != value for old in past):
             if (*past, value) not in self._symbols:
-                factor = 8 if is_pitch and value % 8 == 0 else math.gcd(8, value, *(old or 0 for old in past))
+                factor = math.gcd(8, value)
+                if not is_pitch or (factor < 8 and value >= _SHORT_ROW):
+                    factor = math.gcd(factor, *(old or 0 for old in past))
                 name = f"s{len(self._symbols)}"
                 self.definitions[name] = f"{code} // {factor}"
                 self._symbols[*past, value] = self.guards.symbol(name, value // factor) * factor
                 self.guards.add(f"{code} > 1")
                 if is_pitch and factor < 8:
-                    self.guards.add(f"{code} % 8 != 0")
+                    # A size that allows wider vectors gets kernels of its own.
+                    self.guards.add(f"{code} % {8 if value >= _SHORT_ROW else 2 * factor} != 0")
             size = self._symbols[*past, value]
         self.guards.add(f"{code} == {size}")
         return size

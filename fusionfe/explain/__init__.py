@@ -1,5 +1,16 @@
-"""Reports on what the compiler does with a program."""
+"""Reports on what the compiler does with a program, and on how fast the result is."""
 
-from fusionfe.explain.report import KernelReport, Report, SegmentReport, explain
+from fusionfe.explain.benchmark import Benchmark, StepTime, benchmark
+from fusionfe.explain.report import Report, definition_html, explain
+from fusionfe.explain.segments import KernelReport, SegmentReport
 
-__all__ = ["KernelReport", "Report", "SegmentReport", "explain"]
+__all__ = [
+    "Benchmark",
+    "KernelReport",
+    "Report",
+    "SegmentReport",
+    "StepTime",
+    "benchmark",
+    "definition_html",
+    "explain",
+]

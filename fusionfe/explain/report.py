@@ -1,49 +1,49 @@
-"""Plans a program for some inputs, without compiling or running it, and describes the result."""
+"""Plans a program for some inputs, without running it, and describes the result."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusionfe.executor.emit import Launch
 from fusionfe.executor.kernels import candidates
+from fusionfe.executor.nest import traffic
 from fusionfe.executor.pipeline import segmented
 from fusionfe.executor.runtime import Target, cuda_runtime, target_named
+from fusionfe.executor.segment import Segment
+from fusionfe.executor.segment.hazards import Step, writes
 from fusionfe.executor.signature import Signature, overlap_finder, written_slots
-from fusionfe.ir.graph import Call
+from fusionfe.explain import markup, words
+from fusionfe.explain.drawing import Box, draw
+from fusionfe.explain.flow import boxes_of
+from fusionfe.explain.origins import segments_of_records
+from fusionfe.explain.segments import KernelReport, SegmentReport, compile_together
+from fusionfe.ir.graph import Call, CallerMemory, Graph
+from fusionfe.ir.layout import Buffer
 from fusionfe.records.inputs import check_inputs
+from fusionfe.records.printing import format_program
 from fusionfe.records.program import Program
+from fusionfe.records.shapes import Shapes
+
+_MOST_OPS_AT_ONCE = 60  # A larger program is drawn as its segments, each with a picture of its own ops.
+_MOST_OPEN = 4
+_MOST_NAMED = 8
 
 
-@dataclass(frozen=True)
-class KernelReport:
-    """One launch."""
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Report(markup.Display):
+    """Print it, show it in a notebook, or `save` it as a page. Each compiles the kernels, for registers."""
 
-    name: str
-    plan: str
-    blocks: int
-    threads: int
-    shared_bytes: int
-    source: str
-
-
-@dataclass(frozen=True)
-class SegmentReport:
-    """Work that runs as a unit: a library call, or a kernel and perhaps a second one that finishes its sums."""
-
-    kernels: tuple[KernelReport, ...]
-    library_call: str | None
-    nbytes: int
-    """Each operand read once and each result written once."""
-    cuts: tuple[tuple[int, str], ...]
-    """Earlier segments that share memory with this one, each with the reason why it stays apart."""
-
-
-@dataclass(frozen=True)
-class Report:
     target: str
+    bandwidth: float
+    """Bytes a second."""
     segments: tuple[SegmentReport, ...]
+    floor_bytes: int
+    """Each input read once and each output written once, which no way of running the program avoids."""
+    _find_ops: Callable[[], dict[int, Box]]
 
     @property
     def kernels(self) -> list[KernelReport]:
@@ -53,18 +53,108 @@ class Report:
     def library_calls(self) -> list[str]:
         return [segment.library_call for segment in self.segments if segment.library_call]
 
-    def __str__(self) -> str:
-        lines = [
-            f"Planned for {self.target}: kernels {len(self.kernels)}, library calls {len(self.library_calls)}"
+    @property
+    def nbytes(self) -> int:
+        """What the segments move in all."""
+        return sum(segment.nbytes for segment in self.segments)
+
+    @property
+    def floor_us(self) -> float:
+        return self.floor_bytes / self.bandwidth * 1e6
+
+    @functools.cached_property
+    def _ops(self) -> dict[int, Box]:
+        return self._find_ops()
+
+    @functools.cached_property
+    def _members(self) -> list[dict[int, Box]]:
+        members: list[dict[int, Box]] = [{} for _ in self.segments]
+        for key, box in self._ops.items():
+            for number in box.segments:
+                members[number][key] = box
+        return members
+
+    def ops(self, segment: int) -> list[str]:
+        """The names of the recorded ops that a segment computes, in program order."""
+        return [box.head for box in self._members[segment].values()]
+
+    @property
+    def headline(self) -> str:
+        work = words.count(len(self.kernels), "kernel")
+        if self.library_calls:
+            work += f" and {words.count(len(self.library_calls), 'library call')}"
+        return f"{work if self.segments else 'Nothing to launch'}, planned for {self.target}"
+
+    def _figures(self) -> list[tuple[str, str]]:
+        if not self.floor_bytes:
+            return []
+        return [
+            (words.size(self.nbytes), "moved"),
+            (f"{self.nbytes / self.floor_bytes:.2f}x", f"the floor of {words.size(self.floor_bytes)}"),
+            (words.duration(self.nbytes / self.bandwidth * 1e6), f"at {words.size(self.bandwidth)}/s"),
         ]
-        for number, segment in enumerate(self.segments):
-            what = f"library call {segment.library_call}" if segment.library_call else "generated"
-            lines.append(f"segment {number}: {what}, {segment.nbytes:,} bytes")
-            for kernel in segment.kernels:
-                shape = f"{kernel.blocks} x {kernel.threads} threads, {kernel.shared_bytes} bytes of shared memory"
-                lines += [f"  {kernel.name}: {shape}", f"    {kernel.plan}"]
-            lines += [f"  apart from segment {other} because {reason}" for other, reason in segment.cuts]
+
+    def _op_counts(self, segment: int) -> str:
+        counts = Counter(self.ops(segment))
+        names = [name if count == 1 else f"{count} {name}" for name, count in counts.items()]
+        return ", ".join(names[:_MOST_NAMED] + ["..."] * (len(names) > _MOST_NAMED))
+
+    def __str__(self) -> str:
+        compile_together(self.kernels)
+        lines = [self.headline]
+        if figures := self._figures():
+            lines.append(", ".join(f"{value} {name}" for value, name in figures))
+        marked = [box for box in self._ops.values() if box.kind == "port" and box.note]
+        for verb in ("updated in place", "forwarded"):
+            if names := [box.head for box in marked if box.note.endswith(verb)]:
+                lines.append(f"{verb.capitalize()}: {', '.join(names)}")
+        for segment in self.segments:
+            lines += ["", *segment.lines(self._op_counts(segment.number))]
         return "\n".join(lines)
+
+    def content(self) -> str:
+        return markup.line(self.headline, "title") + self.details()
+
+    def details(self) -> str:
+        """The HTML below the headline."""
+        compile_together(self.kernels)
+        is_small = len(self._ops) <= _MOST_OPS_AT_ONCE
+        first_with = {k.source: s.number for s in reversed(self.segments) for k in s.kernels}
+        cards = [
+            s.card("" if is_small else self._own_picture(s), first_with, len(self.segments) <= _MOST_OPEN)
+            for s in self.segments
+        ]
+        picture = draw(self._ops if is_small else {s.number: self._outline(s) for s in self.segments})
+        return markup.figures(self._figures()) + markup.box("panes", picture, markup.box("pane", *cards))
+
+    def _outline(self, segment: SegmentReport) -> Box:
+        members = self._members[segment.number].values()
+        detail = f"{words.count(len(members), 'op')}, {words.size(segment.nbytes)}"
+        note = "writes in place" * any(box.note for box in members)
+        return Box(
+            segment.name,
+            detail,
+            segment.sources,
+            (segment.number,),
+            "work",
+            note,
+            self._op_counts(segment.number),
+        )
+
+    def _own_picture(self, segment: SegmentReport) -> str:
+        """Its ops, and their operands."""
+        members = self._members[segment.number]
+        if not members or not segment.kernels:
+            return ""
+        operands = {key: self._ops[key] for box in members.values() for key in box.sources}
+        outside = {key: dataclasses.replace(box, sources=()) for key, box in operands.items()}
+        return markup.fold(words.count(len(members), "op"), draw(outside | members))
+
+
+def definition_html(program: Program) -> str:
+    """The code beside the graph."""
+    code = markup.box("pane", markup.code(format_program(program), "python"))
+    return markup.styled(markup.box("panes", draw(boxes_of(program)), code))
 
 
 def _kernel_report(launch: Launch) -> KernelReport:
@@ -74,26 +164,73 @@ def _kernel_report(launch: Launch) -> KernelReport:
         geometry.describe(),
         int(geometry.blocks),
         kernel.threads,
+        kernel.cluster,
+        kernel.cooperative,
         kernel.shared_bytes,
+        geometry.target.arch,
         kernel.source,
     )
 
 
+def _bytes_moved(step: Step) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+    """Read, and written."""
+    if not isinstance(step, Call):
+        return step.reads, {store.buffer: traffic(store) for store in step.stores}
+    read: Counter[Buffer] = Counter()
+    for view in dict.fromkeys(step.views):
+        read[view.buffer] += Buffer(view.buffer.dtype, view.layout).nbytes
+    return read, {buffer: buffer.nbytes for buffer in step.results}
+
+
+def _describe(graph: Graph, segments: Sequence[Segment], target: Target) -> tuple[list[SegmentReport], int]:
+    """The segments' reports, and the floor."""
+    returned = {view.buffer for view in graph.outputs}
+    makers = {buffer: number for number, segment in enumerate(segments) for buffer in writes(segment.step)}
+    floor: dict[object, int] = {}
+    reports = []
+    for number, segment in enumerate(segments):
+        step, passed = segment.step, 0
+        read, written = _bytes_moved(step)
+        for moved in (read, written):
+            for buffer, count in moved.items():
+                if isinstance(buffer, CallerMemory):
+                    key = buffer.slot, moved is written
+                    floor[key] = max(floor.get(key, 0), count)
+                elif moved is written and buffer in returned:
+                    floor[buffer] = count
+                else:
+                    passed += count
+        nbytes = sum(read.values()) + sum(written.values())
+        reports.append(
+            SegmentReport(
+                number,
+                () if isinstance(step, Call) else tuple(map(_kernel_report, next(candidates(step, target)))),
+                step.name if isinstance(step, Call) else None,
+                nbytes,
+                passed,
+                nbytes / target.bandwidth * 1e6,
+                tuple(sorted({makers[buffer] for buffer in read if buffer in makers})),
+                segment.cuts,
+            )
+        )
+    return reports, sum(floor.values())
+
+
 def explain(program: Program, inputs: Sequence[Any], target: str | Target | None = None) -> Report:
+    """The report is for kernels with literal sizes, which the first shapes of a program get."""
     device = check_inputs(program, inputs)
     if target is None:
         target = cuda_runtime(device.index).target if device.type == "cuda" else "h100"
     if isinstance(target, str):
         target = target_named(target)
     find_overlaps = overlap_finder(inputs, device, written_slots(program))
-    overlaps = find_overlaps(inputs) if find_overlaps else ()
-    reports = []
-    for segment in segmented(program, Signature(inputs, device, overlaps, []), target)[1]:
-        step = segment.step
-        if isinstance(step, Call):
-            nbytes = sum(buffer.nbytes for buffer in (*(view.buffer for view in step.views), *step.results))
-            reports.append(SegmentReport((), step.name, nbytes, segment.cuts))
-        else:
-            kernels = tuple(map(_kernel_report, next(candidates(step, target))))
-            reports.append(SegmentReport(kernels, None, step.nbytes, segment.cuts))
-    return Report(target.name, tuple(reports))
+    signature = Signature(inputs, device, find_overlaps(inputs) if find_overlaps else (), [])
+    graph, segments = segmented(program, signature, target)
+    reports, floor = _describe(graph, segments, target)
+    input_shapes = [getattr(x, "shape", ()) for x in inputs]
+
+    def find_ops() -> dict[int, Box]:
+        shapes = Shapes(program, input_shapes.__getitem__, signature.number)
+        return boxes_of(program, shapes.of, segments_of_records(program, graph, segments))
+
+    return Report(target.name, target.bandwidth, tuple(reports), floor, find_ops)

@@ -36,14 +36,14 @@ def _parameters(op: str) -> list[inspect.Parameter]:
 
 class Printer:
     def __init__(self) -> None:
-        self._names: dict[Ref, str] = {}
+        self.names: dict[Ref, str] = {}
         self._counts = {"tv": 0, "s": 0}
 
     def statement(self, record: Record) -> str:
         call = self._call(record)
         for result, type in zip(record.results, record.types):
-            self._names[result] = self._new_name(result, type.is_tensor)
-        names = [self._names[result] for result in record.results]
+            self.names[result] = self._new_name(result, type.is_tensor)
+        names = [self.names[result] for result in record.results]
         if not names:
             return call
         if record.op == "aten":
@@ -83,7 +83,7 @@ class Printer:
 
     def _text(self, arg: Any) -> str:
         if isinstance(arg, Ref):
-            return self._names[arg]
+            return self.names[arg]
         if isinstance(arg, Const):
             if arg.type.data_type is not DataType.UInt64 and constant(arg.value) == arg:
                 return self._text(arg.value)

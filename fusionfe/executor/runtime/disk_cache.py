@@ -23,7 +23,7 @@ _warned: set[str] = set()
 def cached(key: object, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, now or in an earlier process. The repr of `key` holds all that it depends on."""
     name = hashlib.sha256(repr(key).encode()).hexdigest()
-    root = _root()
+    root = cache_root()
     try:
         path = _private_folder(root) / name[0] / name
     except OSError as error:
@@ -43,7 +43,14 @@ def cached(key: object, build: Callable[[], bytes]) -> bytes:
     return payload
 
 
-def _root() -> str:
+def checked_folder() -> Path:
+    """Where the entries are. Raises `OSError` if none can be written there."""
+    folder = _private_folder(cache_root())
+    tempfile.TemporaryFile(dir=folder).close()
+    return folder
+
+
+def cache_root() -> str:
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return os.path.expanduser(os.environ.get("FUSIONFE_CACHE_DIR") or os.path.join(caches, "fusionfe"))
 

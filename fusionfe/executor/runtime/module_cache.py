@@ -15,6 +15,7 @@ from fusionfe.executor.runtime.stats import counts
 MAX_MODULES = 1024
 PROGRESS_AFTER_SECONDS = 2.0
 
+Source = TypeVar("Source")
 Binary = TypeVar("Binary")
 Module = TypeVar("Module")
 
@@ -34,7 +35,7 @@ class ModuleCache(Generic[Binary, Module]):
         counts.memory_cache_hits += sum(k.source in found for k in kernels)
 
         missing = list({k.source: k for k in kernels if k.source not in found}.values())
-        for kernel, binary in zip(missing, _build_all(self._build, missing)):
+        for kernel, binary in zip(missing, build_all(self._build, missing)):
             found[kernel.source] = self._load(kernel, binary)
 
         with self._lock:
@@ -46,7 +47,8 @@ class ModuleCache(Generic[Binary, Module]):
         return [found[k.source] for k in kernels]
 
 
-def _build_all(build: Callable[[Kernel], Binary], kernels: list[Kernel]) -> list[Binary]:
+def build_all(build: Callable[[Source], Binary], kernels: list[Source]) -> list[Binary]:
+    """In parallel."""
     if len(kernels) <= 1:
         return [build(kernel) for kernel in kernels]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

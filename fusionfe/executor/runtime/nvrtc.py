@@ -20,9 +20,7 @@ class Cubin:
     spilled_bytes: int  # local memory a thread: spills, and arrays that could not stay in registers
 
 
-def compile_cubin(source: str, arch: int) -> Cubin:
-    """Compiles for sm_<arch>, unless the disk cache has the result."""
-    headers = headers_of(source)
+def _options(arch: int) -> tuple[str, ...]:
     options: tuple[str, ...] = (
         f"-arch=sm_{arch}",
         "-std=c++17",
@@ -30,21 +28,35 @@ def compile_cubin(source: str, arch: int) -> Cubin:
         "--ptxas-options=-v",
         *macro_options(),
     )
-    version = _call("nvrtcVersion")
-    if version >= [12, 9]:
+    if version() >= (12, 9):
         options += ("--no-cache",)  # Or NVRTC would start the driver, to keep a second copy in its cache.
+    return options
+
+
+def compile_ptx(source: str, arch: int) -> str:
+    """For reading. It is not cached."""
+    return _compile(source, headers_of(source), _options(arch), "PTX").image.rstrip(b"\0").decode()
+
+
+def compile_cubin(source: str, arch: int) -> Cubin:
+    """Compiles for sm_<arch>, unless the disk cache has the result."""
+    headers, options = headers_of(source), _options(arch)
 
     def build() -> bytes:
         if arch not in _call("nvrtcGetSupportedArchs")[0]:
             raise RuntimeError(
-                f"NVRTC {version[0]}.{version[1]} cannot compile for sm_{arch}. "
+                f"NVRTC {version()[0]}.{version()[1]} cannot compile for sm_{arch}. "
                 "Install a build of torch for a CUDA version that supports this GPU."
             )
         cubin = _compile(source, headers, options)
         return _FIGURES.pack(cubin.registers, cubin.spilled_bytes) + cubin.image
 
-    entry = cached(("nvrtc", version, options, headers, source), build)
+    entry = cached(("nvrtc", version(), options, headers, source), build)
     return Cubin(entry[_FIGURES.size :], *_FIGURES.unpack_from(entry))
+
+
+def version() -> tuple[int, ...]:
+    return tuple(_call("nvrtcVersion"))
 
 
 @functools.cache
@@ -56,7 +68,7 @@ def _nvrtc() -> Any:
     except (ImportError, RuntimeError, OSError) as error:
         raise RuntimeError(
             "fusionfe could not load NVRTC. CUDA builds of torch bring it, and `cuda-bindings` must have "
-            'the same major version as their CUDA. With a CPU build, run `pip install "fusionfe[nvrtc]"`.'
+            "the same major version as their CUDA. With a CPU build, run `pip install nvidia-cuda-nvrtc`."
         ) from error
     return nvrtc
 
@@ -74,7 +86,7 @@ def _fetch(what: str, program: object) -> bytes:
     return bytes(buffer)
 
 
-def _compile(source: str, headers: dict[str, str], options: tuple[str, ...]) -> Cubin:
+def _compile(source: str, headers: dict[str, str], options: tuple[str, ...], form: str = "CUBIN") -> Cubin:
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     [program] = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", len(headers), texts, names)
     try:
@@ -83,7 +95,7 @@ def _compile(source: str, headers: dict[str, str], options: tuple[str, ...]) -> 
         log = _fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
         if failed:
             raise CompileError("NVRTC", source, log)
-        image = _fetch("CUBIN", program)
+        image = _fetch(form, program)
     finally:
         _call("nvrtcDestroyProgram", program)
 

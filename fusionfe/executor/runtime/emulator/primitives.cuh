@@ -51,7 +51,7 @@ template <int BYTES, Hint = CACHED> DEV void store_bits(void* p, Bits<BYTES> v) 
   *static_cast<Bits<BYTES>*>(p) = v;
 }
 
-template <int BYTES, Hint = ONCE> DEV void copy_async(void* shared, const void* global) {
+template <int BYTES> DEV void copy_async(void* shared, const void* global) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "an asynchronous copy moves 4, 8 or 16 bytes");
   emulator::machine->copy_async(shared, global, BYTES);
 }
