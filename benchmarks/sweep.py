@@ -1,13 +1,14 @@
 """Searches each workload's plans on the GPU, to find and to check the numbers in the heuristics.
 
-    python -m benchmarks.sweep [filter ...] [--set second] [--rounds 4] [--tries 24] [--out DIR]
+    python -m benchmarks.sweep [filter ...] [--set second] [--tries 100] [--seconds 300] [--out FILE]
 
-The first round tries random plans beside the default, and each later one tries changes to the best so far.
-Worker processes compile into the disk cache while this one times.
+A search tries the heuristics' own plans, random ones, and changes to the best so far. Processes search
+different workloads at once, since compiling takes most of the time, and take turns to time.
 """
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -16,7 +17,6 @@ import os
 import random
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ import torch
 from fusionfe.executor.dispatch import Executor
 from fusionfe.executor.kernels import forcing
 from fusionfe.executor.plan.geometry import Geometry
-from fusionfe.executor.plan.heuristics import widest_vector
+from fusionfe.executor.plan.heuristics import plans, widest_vector
 from fusionfe.executor.plan.plan import Infeasible, Plan
 from fusionfe.executor.plan.space import Space
 from fusionfe.executor.plan.work import Work
@@ -45,10 +45,11 @@ def _forced(kernel: int, plan: Plan) -> Any:
 
 def _random_plan(work: Work, default: Plan, target: Target, rng: random.Random) -> Plan:
     pick = rng.choice
-    columns = default.columns if rng.random() < 0.75 else not default.columns
+    either = not work.over or work.nest.order[-1] in work.over
+    columns = not default.columns if either and rng.random() < 0.25 else default.columns
     space = Space(work, columns)
-    if space.fold > 512:
-        raise Infeasible("a stripe would be too wide")
+    if space.fold > 512 or (default.columns and not columns and not work.over):
+        raise Infeasible("this layout has no chance")
     vector = default.vector if columns == default.columns else widest_vector(work)
     threads = pick((128, 256, 256, 512, 512) if columns else (128, 256, 256, 512, 512, 1024))
     length = value_of(space.element.extent) // (1 if columns else vector)
@@ -84,7 +85,7 @@ def _random_plan(work: Work, default: Plan, target: Target, rng: random.Random) 
         fitting = target.sms * target.shared_per_sm * pick((0.9, 0.9, 1.3, 2, 4)) / (length * across * item)
         teams = -(-tiles // math.ceil(tiles / max(fitting, 1)))
         return dataclasses.replace(plan, split=max(target.sms * per_sm // teams, 1), stages=1)
-    if grid > 1 and rng.random() < 0.4:
+    if grid > 1 and rng.random() < 0.6:
         return dataclasses.replace(plan, split=grid)
     split = min(math.ceil(length * across * item / (target.shared_per_sm * 0.9 / per_sm)), target.max_cluster)
     split = pick((split, 1 << (split - 1).bit_length()))
@@ -120,93 +121,111 @@ def _changed_plan(plan: Plan, rng: random.Random) -> Plan:
     return dataclasses.replace(plan, **rng.choice(moves))
 
 
-def _precompile(
-    workload: workloads.Workload, kernel: int, plan: Plan, target: Target
-) -> dict[str, Any] | None:
-    fd, inputs = workload.fusion("meta", 0)
-    try:
-        with _forced(kernel, plan):
-            kernels = fd.explain(inputs, target).kernels
-    except Infeasible:
-        return None
-    cubins = [compile_cubin(k.source, target.arch) for k in kernels]
-    if any(cubin.spilled_bytes > 64 for cubin in cubins):
-        return None
-    return {
-        "plan": dataclasses.asdict(plan),
-        "words": kernels[kernel].plan,
-        "registers": cubins[kernel].registers,
-    }
+def _likely(work: Work, plan: Plan, target: Target) -> bool:
+    """Spares the compiler plans that are sure to spill, to leave the GPU idle or not to be resident."""
+    geometry = Geometry(Space(work, plan.columns), plan, target)
+    items = sum(value_of(stretch.count) for stretch in geometry.stretches if stretch.home == "registers")
+    registers = items * plan.vector * work.held_bytes // 4 + 16 + 5 * geometry.states * (len(work.sweeps) - 1)
+    if work.nest.nbytes > 16 << 20 and geometry.blocks < 0.8 * target.sms:
+        return False
+    threads = geometry.threads * plan.blocks_per_sm
+    resident = not geometry.cooperative or geometry.blocks <= target.sms * plan.blocks_per_sm
+    return (
+        resident
+        and threads <= target.threads_per_sm
+        and min(target.registers_per_sm // threads, 200) >= registers
+    )
 
 
 class _Search:
     def __init__(self, workload: workloads.Workload, kernel: int, target: Target) -> None:
         self.workload, self.kernel, self.target = workload, kernel, target
-        self.rng = random.Random(f"{workload.name} {time.time()}")
-        self.fd, self.inputs = workload.fusion("meta", 0)
-        seen: list[tuple[Work, Plan]] = []
-        with forcing(lambda work, default: seen.append((work, default))):
-            self.fd.explain(self.inputs, target)
-        self.work, self.default = seen[kernel]
-        self.floor_bytes = workload.floor_bytes(self.inputs)
-        self.tried: set[Plan] = set()
-        self.results: list[dict[str, Any]] = []
+        self.fd, inputs = workload.fusion("meta", 0)
+        seen: list[Work] = []
+        with forcing(lambda work, default: seen.append(work)):
+            self.fd.explain(inputs, target)
+        self.work = seen[kernel]
+        self.floor_bytes = workload.floor_bytes(inputs)
+        self.times: dict[Plan, float] = {}
 
-    def proposals(self, count: int) -> Iterator[Plan]:
-        best = [Plan(**result["plan"]) for result in sorted(self.results, key=lambda r: r["us"])[:4]]
-        for attempt in range(4 * count):
+    def proposals(self) -> Iterator[Plan]:
+        rng, tried = random.Random(), set()
+        own = list(plans(self.work, self.target))[:2]
+        for attempt in range(5000):
+            best = sorted(self.times, key=self.times.__getitem__)[:5]
             try:
-                if best:
-                    plan = _changed_plan(self.rng.choice([best[0], *best]), self.rng)
+                if attempt < len(own):
+                    plan = own[attempt]
+                elif len(best) < 5 or rng.random() < 20 / (10 + len(tried)):
+                    plan = _random_plan(self.work, own[0], self.target, rng)
                 else:
-                    plan = (
-                        _random_plan(self.work, self.default, self.target, self.rng)
-                        if attempt
-                        else self.default
-                    )
-                geometry = Geometry(Space(self.work, plan.columns), plan, self.target)
+                    plan = _changed_plan(rng.choice([best[0], *best]), rng)
+                if plan not in tried and _likely(self.work, plan, self.target):
+                    tried.add(plan)
+                    yield plan
             except Infeasible:
                 continue
-            held = (
-                sum(s.count for s in geometry.stretches if s.home == "registers")
-                * plan.vector
-                * self.work.held_bytes
-            )
-            too_many = geometry.threads * plan.blocks_per_sm > self.target.threads_per_sm
-            unlikely = (
-                held > 320
-                or too_many
-                or (geometry.cooperative and geometry.blocks > self.target.sms * plan.blocks_per_sm)
-            )
-            if plan not in self.tried and not unlikely:
-                self.tried.add(plan)
-                yield plan
 
-    def measure(self, compiled: Iterator[dict[str, Any] | None]) -> None:
-        inputs = self.workload.inputs("cuda", 0)
-        torch.manual_seed(0)
-        expected = self.fd.execute(inputs)
-        for result in filter(None, compiled):
+    def results(self, turn: Any) -> Iterator[dict[str, Any]]:
+        with turn:
+            inputs = self.workload.inputs("cuda", 0)
+        expected = None
+        for plan in self.proposals():
             executor = Executor(self.fd.program)
             torch.manual_seed(0)
             try:
-                with _forced(self.kernel, Plan(**result["plan"])):
-                    outputs = executor.run(inputs, None, None)
+                with _forced(self.kernel, plan):
+                    kernel = self.fd.explain(inputs).kernels[self.kernel]
+                cubin = compile_cubin(kernel.source, self.target.arch)
+                if cubin.spilled_bytes > 64:
+                    continue
+                with _forced(self.kernel, plan):
+                    outputs = executor.run(inputs)
             except Infeasible:
                 continue
-            if not all((got - want).norm() <= 0.01 * want.norm() for got, want in zip(outputs, expected)):
-                print(f"WRONG {self.workload.name} {result['plan']}", flush=True)
-                continue
-            del outputs
-            result["us"] = timing.device_us(lambda: executor.run(inputs, None, None), repeats=7)  # noqa: B023
-            self.results.append(result | {"default": result["plan"] == dataclasses.asdict(self.default)})
+            expected = expected or outputs
+            with turn:
+                right = all((got - want).norm() <= 0.01 * want.norm() for got, want in zip(outputs, expected))
+                del outputs
+                us = timing.device_us(functools.partial(executor.run, inputs), repeats=7)
+            if right:
+                self.times[plan] = us
+            facts = {"words": kernel.plan, "registers": cubin.registers, "right": right, "us": us}
+            yield {
+                "name": self.workload.name,
+                "bytes": self.floor_bytes,
+                "plan": dataclasses.asdict(plan),
+            } | facts
 
-    def summary(self, bandwidth: float) -> str:
-        floor = timing.floor_us(self.floor_bytes, bandwidth)
-        default = next((r["us"] for r in self.results if r["default"]), math.nan)
-        best = min(self.results, key=lambda r: r["us"], default={"us": math.nan, "plan": {}})
+
+_turn = multiprocessing.Lock()  # Forked workers inherit it.
+
+
+def _search(workload: workloads.Workload, options: argparse.Namespace) -> None:
+    """Appends each result to the file at once, so that a fault or the deadline loses nothing."""
+    began = time.monotonic()
+    try:
+        search = _Search(workload, options.kernel, cuda_runtime(0).target)
+        for result in itertools.islice(search.results(_turn), options.tries):
+            with options.out.open("a") as file:
+                file.write(json.dumps(result) + "\n")
+            if time.monotonic() - began > options.each:
+                break
+        torch.cuda.empty_cache()
+    except Exception as error:
+        print(f"{workload.name}: {error!r:.300}", flush=True)
+        os._exit(1)  # A fault leaves the CUDA context useless, and the pool starts another worker.
+
+
+def _summary(path: Path) -> Iterator[str]:
+    results: dict[str, list[dict[str, Any]]] = {}
+    for result in map(json.loads, path.read_text().splitlines()):
+        results.setdefault(result["name"], []).append(result)
+    for name, tried in results.items():
+        best, wrong = min(tried, key=lambda result: result["us"]), sum(not r["right"] for r in tried)
         choices = " ".join(str(value) for value in best["plan"].values())
-        return f"{self.workload.name}: default {floor / default:.0%}, best {floor / best['us']:.0%} {choices}"
+        count = f"{len(tried)}{f', {wrong} WRONG' * bool(wrong)}"
+        yield f"{name} ({count}): default {tried[0]['us']:.1f} us, best {best['us']:.1f} us: {choices}"
 
 
 def main() -> None:
@@ -214,42 +233,19 @@ def main() -> None:
     parser.add_argument("filters", nargs="*")
     parser.add_argument("--set", default="main", choices=["main", "second", "all"])
     parser.add_argument("--kernel", type=int, default=0, help="which of a workload's launches to vary")
-    parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--tries", type=int, default=24, help="plans for each workload in a round")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="start no round after this long")
-    parser.add_argument("--out", type=Path, default=Path("build"))
+    parser.add_argument("--tries", type=int, default=100, help="the most plans for a workload")
+    parser.add_argument("--each", type=float, default=math.inf, help="the most seconds for a workload")
+    parser.add_argument("--seconds", type=float, default=3600, help="the most seconds in all")
+    parser.add_argument("--out", type=Path, default=Path("sweep.jsonl"), help="where all results go")
     options = parser.parse_args()
-    began = time.monotonic()
-    with ProcessPoolExecutor(max((os.cpu_count() or 2) - 1, 1), multiprocessing.get_context("spawn")) as pool:
-        target, bandwidth = cuda_runtime(0).target, timing.copy_bandwidth()
-        searches = [
-            _Search(w, options.kernel, target) for w in workloads.select(options.filters, options.set)
-        ]
-
-        def submit(search: _Search) -> list[Any]:
-            plans = itertools.islice(search.proposals(options.tries), options.tries)
-            return [pool.submit(_precompile, search.workload, options.kernel, plan, target) for plan in plans]
-
-        jobs = {search: submit(search) for search in searches}
-        for remaining in reversed(range(options.rounds)):
-            for search in searches:
-                search.measure(job.result() for job in jobs[search])
-                jobs[search] = (
-                    submit(search) if remaining and time.monotonic() - began < options.seconds else []
-                )
-            options.out.mkdir(parents=True, exist_ok=True)
-            report = {
-                s.workload.name: {"floor_us": timing.floor_us(s.floor_bytes, bandwidth), "results": s.results}
-                for s in searches
-            }
-            (options.out / f"sweep{options.kernel}.json").write_text(json.dumps(report))
-            print(
-                f"{sum(len(s.results) for s in searches)} plans timed in {time.monotonic() - began:.0f} s",
-                flush=True,
-            )
-            if not any(jobs.values()):
-                break
-    print(*(search.summary(bandwidth) for search in searches), sep="\n")
+    options.out.write_text("")
+    chosen = workloads.select(options.filters, options.set)
+    with multiprocessing.get_context("fork").Pool(max((os.cpu_count() or 2) - 1, 1)) as pool:
+        # The later workloads have the slowest kernels to compile, so they start first.
+        pool.starmap_async(_search, [(w, options) for w in reversed(chosen)], chunksize=1).wait(
+            options.seconds
+        )
+    print(*_summary(options.out), sep="\n")
 
 
 if __name__ == "__main__":

@@ -105,12 +105,11 @@ class Items:
         with self.item(outer) as scope:
             for load in loads:
                 assert isinstance(load, Load)
-                hint = self._hint(load, is_last=True)
+                place = self.packs[load]
                 if copies:
-                    function = f"copy_pack_async{'<LAST_USE>' * (hint == 'LAST_USE')}"
-                    text.line(f"{function}(&{self.packs[load]}, {scope.address(load, scope.varies(load))});")
+                    text.line(f"copy_pack_async(&{place}, {scope.address(load, scope.varies(load))});")
                 else:
-                    text.line(f"{self.packs[load]} = {scope.load_pack(load, hint)};")
+                    text.line(f"{place} = {scope.load_pack(load, self._hint(load, is_last=True))};")
         if copies and self.geometry.plan.stages < 2:
             # Copies arrive in batches, so that work on the first overlaps with the flight of the others.
             text.line(f"if ((i + 1) % {self._batch} == 0 || i == {count - 1}) commit_copies();")

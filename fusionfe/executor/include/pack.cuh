@@ -65,7 +65,9 @@ template <> struct Format<bf16> : NarrowFormat {
 template <> struct Format<fp8_e4m3> : NarrowFormat {
   static DEV float widen(u32 word, int i) {
 #if __CUDA_ARCH__ >= 890
-    return Format<half>::widen(cvt_halves_from_e4m3(u16(word >> i / 2 * 16)), i % 2);
+    // The instruction drops the sign of a NaN.
+    const float value = Format<half>::widen(cvt_halves_from_e4m3(u16(word >> i / 2 * 16)), i % 2);
+    return bit_cast<float>(bit_cast<u32>(value) | (word << (24 - 8 * i) & 0x80000000));
 #else
     const u32 bits = word >> 8 * i;
     return (bits & 0x7f) == 0x7f ? NAN_F : Format<half>::widen((bits & 0x80) << 8 | (bits & 0x7f) << 7, 0) * 256;
@@ -187,11 +189,11 @@ template <Hint HINT = CACHED, class T> DEV void store(T* to, Wide<T> value) {
   store_pack<HINT>(to, pack<T>(values));
 }
 
-template <Hint HINT = ONCE, class T, int N> DEV void copy_pack_async(Pack<T, N>* shared, const T* global) {
+template <class T, int N> DEV void copy_pack_async(Pack<T, N>* shared, const T* global) {
   using P = Pack<T, N>;
   static_assert(P::BYTES >= 4, "asynchronous copies move at least 4 bytes");
   UNROLL for (int i = 0; i < P::BYTES / P::PIECE; i++)
-    copy_async<P::PIECE, HINT>((char*)shared + i * P::PIECE, (const char*)global + i * P::PIECE);
+    copy_async<P::PIECE>((char*)shared + i * P::PIECE, (const char*)global + i * P::PIECE);
 }
 
 // wait_copies for a count that is known only at run time, and at most MOST.

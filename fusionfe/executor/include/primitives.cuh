@@ -107,18 +107,10 @@ template <int BYTES, Hint HINT = CACHED> DEV void store_bits(void* p, Bits<BYTES
 // Copies of 4, 8 or 16 bytes from global to shared memory. A thread waits for its own copies only.
 
 #if __CUDA_ARCH__ >= 800
-template <int BYTES, Hint HINT = ONCE> DEV void copy_async(void* shared, const void* global) {
+// There is no eviction hint here: given one, ptxas 13.0 sometimes emits an illegal instruction.
+template <int BYTES> DEV void copy_async(void* shared, const void* global) {
   const u32 to = shared_address(shared);
-  if constexpr (BYTES >= 8 && HINT == LAST_USE) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    if constexpr (BYTES == 16)
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-                   ::"r"(to), "l"(global), "l"(policy) : "memory");
-    else
-      asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 8, %2;"
-                   ::"r"(to), "l"(global), "l"(policy) : "memory");
-  } else if constexpr (BYTES == 16)
+  if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES) : "memory");
 }
@@ -127,7 +119,7 @@ DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); 
 template <int PENDING> DEV void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 DEV void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
-template <int BYTES, Hint = ONCE> DEV void copy_async(void* shared, const void* global) {
+template <int BYTES> DEV void copy_async(void* shared, const void* global) {
   *static_cast<Bits<BYTES>*>(shared) = load_bits<BYTES, ONCE>(global);
 }
 DEV void commit_copies() {}
