@@ -16,7 +16,7 @@ def repro_script(function: str, module: str, inputs: Sequence[Any] | None) -> st
     lines = ["# CUDA devices:"]
     lines += [f"#  {i}: {torch.cuda.get_device_name(i)}" for i in range(torch.cuda.device_count())]
     lines += [f"# torch version: {torch.__version__}", f"# cuda version: {torch.version.cuda}"]
-    lines += ["import torch", f"from {module} import FusionDefinition, DataType", function.rstrip("\n"), ""]
+    lines += ["import torch", f"from {module} import FusionDefinition, DataType", function.rstrip("\n")]
     lines += ["with FusionDefinition() as fd:", f"    {name}(fd)"]
     if inputs is not None:
         lines += ["", "inputs = [", *(f"    {_input(x)}," for x in inputs), "]", "fd.execute(inputs)"]

@@ -129,12 +129,14 @@ class LibraryOps(ViewOps):
         return recorder.record("linear", operands, type)
 
     @dsl_call
-    def grouped_mm(self, mat1: Tensor, mat2: Tensor, offsets: Tensor) -> Tensor:
+    def grouped_mm(self, mat1: Tensor, mat2: Tensor, offsets: Tensor, *scales: Any, **options: Any) -> Tensor:
         """One product for each group, where `offsets` holds the groups' ends.
 
         [m, k] x [g, k, n] splits m and [g, m, k] x [k, n] splits n, into an [m, n] result.
         [m, k] x [k, n] splits k, into [g, m, n].
         """
+        if scales or options:
+            raise NotImplementedError("fusionfe does not support the scaled form of grouped_mm")
         operands = tuple(map(self._recorder.tensor, (mat1, mat2, offsets)))
         _check_one_dtype(mat1, mat2)
         check_index(offsets)

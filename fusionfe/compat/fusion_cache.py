@@ -1,0 +1,176 @@
+"""The process-wide numbering of definitions in the first two generations, and its file."""
+
+import atexit
+import json
+import os
+import tempfile
+import threading
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any, ClassVar
+
+from fusionfe.definition import FusionDefinition
+from fusionfe.executor.runtime.disk_cache import cache_root
+from fusionfe.fusion import Fusion
+from fusionfe.records.dtypes import DataType
+from fusionfe.records.ops import Operators
+from fusionfe.records.program import Const, Program, Ref
+from fusionfe.records.replay import call_again
+
+_FORMAT = "fusionfe definitions 1"
+_lock = threading.RLock()
+
+
+class FusionCache:
+    """Equal definitions get one id. When it is full, the oldest is forgotten."""
+
+    _instance: ClassVar["FusionCache | None"] = None
+
+    def __init__(self) -> None:
+        self._max_fusions = 16384
+        self._clear()
+
+    def _clear(self) -> None:
+        self._ids: dict[Program, int] = {}
+        self._fusions: dict[int, Fusion] = {}
+        self._hits: Counter[int] = Counter()
+        self._next_id = self._lookups = 0
+
+    @classmethod
+    def get(
+        cls,
+        max_fusions: int | None = None,
+        selected_device: int | None = None,
+        load_from_default_workspace: bool = True,
+    ) -> "FusionCache":
+        with _lock:
+            if cls._instance is None:
+                cls._instance = cls()
+                if load_from_default_workspace and _default_file().is_file():
+                    try:
+                        cls._instance.deserialize(_default_file())
+                    except (OSError, RuntimeError) as error:
+                        warnings.warn(f"ignoring the saved definitions: {error}", stacklevel=2)
+            if max_fusions is not None:
+                cls._instance._max_fusions = max(max_fusions, 1)
+            return cls._instance
+
+    @classmethod
+    def reset(cls) -> None:
+        with _lock:
+            cls.get(load_from_default_workspace=False)._clear()
+
+    def enter(self, fusion: Fusion) -> int:
+        program = fusion.program
+        with _lock:
+            self._lookups += 1
+            if (known := self._ids.get(program)) is not None:
+                self._hits[known] += 1
+                return known
+            return self._add(self._next_id, fusion)
+
+    def _add(self, number: int, fusion: Fusion) -> int:
+        while len(self._ids) >= self._max_fusions:
+            oldest = self._ids.pop(next(iter(self._ids)))
+            del self._fusions[oldest], self._hits[oldest]
+        self._ids[fusion.program], self._fusions[number], self._next_id = number, fusion, number + 1
+        return number
+
+    def fusion(self, number: int) -> Fusion:
+        if number not in self._fusions:
+            raise RuntimeError(f"the cache has no fusion with the id {number}")
+        return self._fusions[number]
+
+    def num_fusions(self) -> int:
+        return len(self._ids)
+
+    def stats(self) -> str:
+        hits = self._hits.total()
+        lines = [f"Total Fusions: {len(self._ids)}", "Cache Hits by Fusion Id:"]
+        lines += [f"\t{number} -> {self._hits[number]} hits" for number in self._fusions]
+        rate = 100 * hits / max(self._lookups, 1)
+        return "\n".join([*lines, f"Cache Lookups: {self._lookups} Cache Hits: {hits} Hit Rate: {rate:g}%\n"])
+
+    def print_stats(self) -> None:
+        print(self.stats(), end="")
+
+    def serialize(self, filename: str | os.PathLike[str]) -> None:
+        """Saves the definitions and their ids. Kernels are in fusionfe's disk cache already."""
+        with _lock:
+            calls = [
+                (number, [(record.op, record.args) for record in fusion.recorder.records])
+                for number, fusion in self._fusions.items()
+            ]
+        text = json.dumps({"format": _FORMAT, "definitions": calls}, default=_encode)
+        with tempfile.NamedTemporaryFile("w", dir=Path(filename).parent, delete=False) as file:
+            file.write(text)
+        os.replace(file.name, filename)
+
+    def deserialize(self, filename: str | os.PathLike[str]) -> None:
+        """Replaces the contents. The file is data: nothing in it is run as Python."""
+        data = Path(filename).read_bytes()
+        try:
+            saved = json.loads(data)
+            if saved["format"] != _FORMAT:
+                raise ValueError(saved["format"])
+            fusions = [(int(number), _record_again(calls)) for number, calls in saved["definitions"]]
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise RuntimeError(f"{filename} is not a file that fusionfe's serialize() wrote") from error
+        with _lock:
+            self._clear()
+            for number, fusion in fusions:
+                self._add(number, fusion)
+
+
+def _encode(arg: Any) -> Any:
+    if isinstance(arg, Ref):
+        return {"value": arg.index}
+    if isinstance(arg, Const):
+        parts = [arg.value.real, arg.value.imag] if isinstance(arg.value, complex) else [arg.value]
+        return {"constant": parts, "dtype": arg.type.data_type.name}
+    if isinstance(arg, DataType):
+        return {"dtype": arg.name}
+    raise NotImplementedError(f"fusionfe cannot serialize a definition that calls ops.aten with {arg!r}")
+
+
+def _record_again(calls: list[Any]) -> Fusion:
+    values: list[Any] = []
+
+    def decode(arg: Any) -> Any:
+        match arg:
+            case list():
+                return [decode(item) for item in arg]
+            case {"value": index}:
+                return values[index]
+            case {"constant": [*parts], "dtype": name}:
+                return fd.define_scalar(complex(*parts) if len(parts) > 1 else parts[0], DataType[name])
+            case {"dtype": name}:
+                return DataType[name]
+        return arg
+
+    with FusionDefinition() as fd:
+        for op, args in calls:
+            if op.startswith("_") or not (hasattr(Operators, op) or op.startswith(("define_", "add_output"))):
+                raise ValueError(op)
+            values += call_again(fd, op, decode(args))
+    return fd.fusion
+
+
+def _default_file() -> Path:
+    return Path(cache_root(), "definitions.json")
+
+
+def serialize() -> None:
+    """Saves the cache where the next process's first `FusionCache.get()` finds it."""
+    _default_file().parent.mkdir(parents=True, exist_ok=True)
+    FusionCache.get().serialize(_default_file())
+
+
+def enable_automatic_serialization() -> None:
+    atexit.unregister(serialize)
+    atexit.register(serialize)
+
+
+def disable_automatic_serialization() -> None:
+    atexit.unregister(serialize)

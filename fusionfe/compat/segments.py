@@ -1,0 +1,135 @@
+"""`fd.segment`: cuts a program into definitions that each run as one segment.
+
+The real segmenter works on the core graph, where the user's calls are no longer visible. So this cuts the
+list of records, each time after the longest run that the segmenter keeps in one piece.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusionfe.definition import FusionDefinition
+from fusionfe.fusion import explain_outlines
+from fusionfe.records.inputs import Outline, check_inputs, outlines
+from fusionfe.records.layout import dense_strides
+from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in, substitute
+from fusionfe.records.replay import call_again
+from fusionfe.records.shapes import Shapes
+
+
+class Piece(NamedTuple):
+    """A definition, and the values of the whole program that it takes and gives."""
+
+    definition: FusionDefinition
+    inputs: list[Ref]
+    outputs: list[Ref]
+
+
+def _needed(program: Program, records: Sequence[Record], follow: Callable[[Record], bool]) -> list[Record]:
+    """`records` and, in program order, the producers that they need and that `follow` accepts."""
+    found, pending = {id(record) for record in records}, list(records)
+    while pending:
+        for producer in map(program.producer, refs_in(pending.pop().args)):
+            if id(producer) not in found and follow(producer):
+                found.add(id(producer))
+                pending.append(producer)
+    return [record for record in program.records if id(record) in found]
+
+
+class _Cutter:
+    def __init__(self, program: Program, inputs: Sequence[Any], new: Callable[[], FusionDefinition]) -> None:
+        self.program, self.new = program, new
+        self.device = check_inputs(program, inputs)
+        self.shapes = Shapes(program, lambda slot: inputs[slot].shape, inputs.__getitem__)
+        self.given = dict(zip(program.input_positions, outlines(inputs)))
+        self.ending = [record for record in program.records if record.op == "add_output"]
+        # Inputs, scalars and what comes from CPU tensors alone are recorded again wherever they are needed.
+        self.repeated = set(self.given)
+        on_host = {r.results[0] for r in program.inputs if r.op == "define_tensor" and r.args[3]}
+        self.work = []
+        for record in _needed(program, self.ending, lambda record: True):
+            tensors = [ref for ref in refs_in(record.args) if program.type_of(ref).is_tensor]
+            if tensors and on_host.issuperset(tensors):
+                on_host.update(record.results)
+            if any(not type.is_tensor for type in record.types) or on_host.intersection(record.results):
+                self.repeated.update(record.results)
+            elif record.results and record.results[0] not in self.given:
+                self.work.append(record)
+
+    def closure(self, records: Sequence[Record]) -> list[Record]:
+        return _needed(self.program, records, lambda record: record.results[0] in self.repeated)
+
+    def piece(self, start: int, end: int) -> Piece:
+        is_last = end == len(self.work)
+        handles: dict[Operand, Any] = {}
+        inputs: list[Ref] = []
+
+        def handle(operand: Operand) -> Any:
+            if isinstance(operand, Const):
+                return fd.define_scalar(operand.value, operand.type.data_type)
+            if operand not in handles:
+                inputs.append(operand)
+                handles[operand] = self.declare(fd, operand)
+            return handles[operand]
+
+        with self.new() as fd:
+            for record in self.closure(self.work[start:end] + self.ending * is_last):
+                handles.update(
+                    zip(record.results, call_again(fd, record.op, substitute(record.args, handle)))
+                )
+                inputs += [result for result in record.results if result in self.given]
+            if is_last:
+                return Piece(fd, inputs, list(self.program.outputs))
+            later = {ref for r in self.closure(self.work[end:] + self.ending) for ref in refs_in(r.args)}
+            outputs = [ref for record in self.work[start:end] for ref in record.results if ref in later]
+            for ref in outputs:
+                fd.add_output(handles[ref])
+        return Piece(fd, inputs, outputs)
+
+    def declare(self, fd: FusionDefinition, ref: Ref) -> Any:
+        type = self.program.type_of(ref)
+        dims = list(zip(type.dims, self.shapes.of(ref)))
+        shape = [1 if dim.broadcast and size == 1 else dim.size for dim, size in dims]
+        x = fd.define_tensor(shape, [None if dim.expanded else False for dim in type.dims], type.data_type)
+        # A product of one factor brings back the way in which a reduction's result promotes.
+        return fd.ops.prod(x, 0, dtype=type.data_type) if type.is_reduced else x
+
+    def outline(self, ref: Ref) -> Any:
+        if ref in self.given:
+            return self.given[ref]
+        type, shape = self.program.type_of(ref), self.shapes.of(ref)
+        dense = dense_strides(shape, range(len(shape)))
+        strides = tuple(0 if dim.expanded else stride for dim, stride in zip(type.dims, dense))
+        return Outline(shape, strides, type.dtype, self.device, 0)
+
+    def is_one_segment(self, start: int, end: int) -> bool:
+        piece = self.piece(start, end)
+        report = explain_outlines(piece.definition.program, list(map(self.outline, piece.inputs)))
+        return len(report.segments) <= 1
+
+
+def cut(program: Program, inputs: Sequence[Any], new: Callable[[], FusionDefinition]) -> list[Piece]:
+    if any(record.op == "copy_to" for record in program.records):
+        raise NotImplementedError("fusionfe cannot segment a definition that uses copy_to")
+    cutter = _Cutter(program, inputs, new)
+    ends, count = [0], len(cutter.work)
+    while ends[-1] < count:
+        start = ends[-1]
+        fits, too_long = (count, count) if cutter.is_one_segment(start, count) else (start + 1, count)
+        while too_long - fits > 1:
+            middle = (fits + too_long) // 2
+            fits, too_long = (middle, too_long) if cutter.is_one_segment(start, middle) else (fits, middle)
+        ends.append(fits)
+    return [cutter.piece(start, end) for start, end in zip(ends, ends[1:]) if len(ends) > 2]  # noqa: RUF007
+
+
+def run_pieces(
+    program: Program, pieces: Sequence[Piece], inputs: Sequence[Any], backend: str | None, device: Any
+) -> list[torch.Tensor]:
+    device = check_inputs(program, inputs, device)
+    values = dict(zip(program.input_positions, inputs))
+    for piece in pieces:
+        outputs = piece.definition.execute([values[ref] for ref in piece.inputs], backend, device=device)
+        values.update(zip(piece.outputs, outputs))
+    return outputs
