@@ -136,7 +136,7 @@ class Executor:
             return self._keep(self._keys.key(inputs, backend, wanted), launcher)
         runtime = runtime_for(chosen, device)
         if runtime is None:
-            evaluate = lambda inputs, consume: run_reference(self.program, inputs, device)  # noqa: E731
+            evaluate = functools.partial(_evaluate, self.program, device)
             self.latest = _Launcher(_never_fits, evaluate, None, (), outlines(inputs))
             return evaluate
         tensors = {slot: x for slot, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
@@ -208,6 +208,10 @@ class Executor:
                 if plain[slot] is not inputs[slot]:
                     inputs[slot].copy_(plain[slot])
         return outputs
+
+
+def _evaluate(program: Program, device: torch.device, inputs: Sequence[Any], _: bool) -> list[torch.Tensor]:
+    return run_reference(program, inputs, device)
 
 
 def _run_on(device: torch.device, run: Run, inputs: Sequence[Any], consume: bool) -> list[torch.Tensor]:
