@@ -54,8 +54,8 @@ def is_op_overload(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload)
 
 
-def mutates_arguments(op: "torch._ops.OpOverload") -> bool:
-    return op._schema.is_mutable
+def mutates_arguments(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
 
 
 def flash_attention(

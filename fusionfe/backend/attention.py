@@ -15,9 +15,11 @@ from fusionfe.backend.editing import calls
 from fusionfe.prims.traced import is_static, same
 
 # What a mask may be made of: functions and methods whose result depends on their arguments alone.
-_PURE = """add all and_ arange bool contiguous cumsum diff eq expand full ge getitem gt invert le logical_and
-    logical_not logical_or lt masked_fill mul ne new_ones new_zeros ones or_ reshape sub to tril triu unsqueeze
-    view where zeros"""
+_PURE = """
+    add all and_ arange bool contiguous cumsum diff eq expand full ge getitem gt invert le logical_and
+    logical_not logical_or lt masked_fill mul ne new_ones new_zeros ones or_ reshape sub to tril triu
+    unsqueeze view where zeros
+"""
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
@@ -45,8 +47,9 @@ def simplify_attention(module: GraphModule) -> None:
 def _unchanged(node: Any) -> Any:
     """The node's fake tensor, or None if there is none or the graph may write to it."""
     value = node.meta.get("example_value") if isinstance(node, Node) else None
-    is_plain = isinstance(value, torch.Tensor) and torch_private.fake_mode_of(value) and not value.is_nested
-    return value if is_plain and not torch_private.was_written(value) else None
+    if not isinstance(value, torch.Tensor) or not torch_private.fake_mode_of(value) or value.is_nested:
+        return None
+    return None if torch_private.was_written(value) else value
 
 
 def _is_causal(mask: Node) -> bool:

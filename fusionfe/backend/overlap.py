@@ -33,7 +33,7 @@ def guarded_on_overlap(trace: Trace, example_inputs: Sequence[Any]) -> Callable[
             return compiled(*args)
         # Outside Dynamo all sizes and numbers become constants.
         key = found, tuple((x.shape, x.stride()) if _has_storage(x) else repr(x) for x in args)
-        function = retraced[key] = retraced.pop(key, None) or trace(args)[0]
+        function = retraced[key] = retraced.pop(key) if key in retraced else trace(args)[0]
         if len(retraced) > _RETRACES_KEPT:
             del retraced[next(iter(retraced))]
         return function(*args)

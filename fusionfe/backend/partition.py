@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusionfe import torch_private
 from fusionfe.backend.editing import Before, calls
-from fusionfe.backend.rewrites import CASTS, speed_up
+from fusionfe.backend.rewrites import CASTS, speed_up, widen_in_product
 from fusionfe.prims.placement import fusion_device_type, unusable
 from fusionfe.prims.rules import factories, norms, pooling
 from fusionfe.prims.traced import same, traced
@@ -49,7 +49,14 @@ def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **option
     for node in fused(*_NORMS):
         _repeat_norm_in_backward(node, forward)
     speed_up(graph)  # Last, as it merges nodes of the backward with their equals in the forward.
+    for gradient in dict.fromkeys(_outputs(graph)[num_fwd_outputs:]):
+        if gradient is not None and gradient.target in CASTS:
+            widen_in_product(gradient)
     return torch_private.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
+
+def _outputs(graph: Graph) -> Any:
+    return graph.find_nodes(op="output")[0].args[0]
 
 
 def _results(node: Node, position: int) -> list[Node]:
@@ -75,7 +82,7 @@ def _save_pool_offsets(node: Any) -> None:
 
 
 def _draw_again_from_seed(node: Any) -> None:
-    """Under activation checkpointing, saves a seed, where torch would run the draw in eager with saved state."""
+    """Under activation checkpointing, saves a seed. torch would draw in eager, from a saved state."""
     if node.meta.get("recompute") not in _RECOMPUTED or traced(node).dtype != torch.float32:
         return
     edit = Before(node)
@@ -86,8 +93,7 @@ def _draw_again_from_seed(node: Any) -> None:
 
 
 def _forward_nodes(graph: Graph, num_fwd_outputs: int) -> set[Node]:
-    outputs: Any = graph.find_nodes(op="output")[0].args[0]
-    forward = set(outputs[:num_fwd_outputs])
+    forward = set(_outputs(graph)[:num_fwd_outputs])
     for node in reversed(graph.nodes):
         if node in forward or node.target is aten.copy_.default:
             forward.update([node, *node.all_input_nodes])
@@ -95,7 +101,7 @@ def _forward_nodes(graph: Graph, num_fwd_outputs: int) -> set[Node]:
 
 
 def _repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
-    """An activation's backward works out the norm's result again, from what the norm's backward reads anyway."""
+    """An activation's backward gets the norm's result again from what the norm's backward reads anyway."""
     results = [_results(norm, position) for position in range(3)]
     if not all(results):
         return

@@ -27,13 +27,10 @@ def speed_up(graph: Graph) -> None:
         _skip_sum_of_scattered(node)
     _merge_equal_nodes(graph)
     graph.eliminate_dead_code()
-    for node in graph.find_nodes(op="output")[0].all_input_nodes:
-        if node.target is aten._to_copy.default:
-            _widen_in_product(node)
 
 
 def _align_product(node: Any) -> None:
-    """Pads a 16-bit product with zeros: cuBLAS has its fast kernels only for rows of a multiple of 16 bytes."""
+    """Pads a 16-bit product with zeros: cuBLAS's fast kernels need rows of a multiple of 16 bytes."""
     *bias, a, b = node.args
     (m, k), n = traced(a).shape, traced(b).shape[1]
     if traced(node).dtype not in (torch.float16, torch.bfloat16) or node.kwargs:
@@ -76,7 +73,7 @@ def _align_product(node: Any) -> None:
     edit.replace_with(product)
 
 
-def _widen_in_product(cast: Any) -> None:
+def widen_in_product(cast: Any) -> None:
     """A weight's gradient under autocast: cuBLAS can store its float32 sums itself, which saves a pass."""
     chain = [cast.args[0]]
     while _is_transpose(chain[-1]):

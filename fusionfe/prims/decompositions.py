@@ -1,7 +1,7 @@
 """How tracing rewrites the ops that have no rule into ops that have one."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,13 +15,17 @@ aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
 
 # torch's decompositions are used for these, beside those that it calls core.
-_ALSO = """_adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
-    _fused_rms_norm _log_softmax batch_norm_backward cauchy diagonal_scatter dist elu exponential gelu geometric
-    hardtanh lcm leaky_relu linalg_vector_norm log_normal narrow_copy normal permute_copy rrelu_with_noise_backward
-    view_copy ldexp round unbind_copy"""
+_ALSO = """
+    _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
+    _fused_rms_norm _log_softmax batch_norm_backward cauchy diagonal_scatter dist elu exponential gelu
+    geometric hardtanh lcm ldexp leaky_relu linalg_vector_norm log_normal narrow_copy normal permute_copy
+    round rrelu_with_noise_backward unbind_copy view_copy
+"""
 # ATen's own kernels beat these decompositions, or they lead only to other ops without a rule.
-_NEVER = """_euclidean_dist _scaled_dot_product_flash_attention_for_cpu baddbmm col2im embedding_dense_backward
-    im2col index_add index_copy index_fill isin max_unpool2d max_unpool3d unfold_backward"""
+_NEVER = """
+    _euclidean_dist _scaled_dot_product_flash_attention_for_cpu baddbmm col2im embedding_dense_backward
+    im2col index_add index_copy index_fill isin max_unpool2d max_unpool3d unfold_backward
+"""
 # These have rules, but the partitioner knows only what they decompose to as views.
 _ALWAYS = {"aten.detach.default", "aten._unsafe_view.default", "aten.transpose.int"}
 
@@ -55,7 +59,7 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 
 @_decomposes(aten.logsumexp.default)
-def _logsumexp(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
     if x.is_complex() or x.numel() == 0:
         return NotImplemented
@@ -178,9 +182,11 @@ _FOREACH: dict[str, Callable[..., Tensor]] = {
     "minimum": torch.clamp_max,
     "norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
 }
-_FOREACH_AS_NAMED = """abs acos add asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1
-    floor frac lerp lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt
-    sub tan tanh trunc zero"""
+_FOREACH_AS_NAMED = """
+    abs acos add asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor frac
+    lerp lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub
+    tan tanh trunc zero
+"""
 
 
 def _unrolled(function: Callable[..., Tensor], in_place: bool, *args: Any, **kwargs: Any) -> Any:

@@ -208,6 +208,8 @@ def unusable(node: Node, device_type: str) -> str | None:
     device = results[0].device if results else None
     if device is None or device.type != device_type:
         return f"it runs on {device}"
+    if node.kwargs.get("pin_memory"):
+        return "it gives pinned memory"
     if any("val" not in operand.meta for operand in node.all_input_nodes):
         return "tracing did not record an operand's type"
     for x in results + tensors_in(operands):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ _SIZE_ARITHMETIC = {
 
 
 class Recorder:
-    """An open definition. `sources` says where each of its inputs comes from: a node or a SymPy expression."""
+    """An open definition. `sources` has for each input the node or SymPy expression that supplies it."""
 
     def __init__(self, definition: FusionDefinition) -> None:
         self.definition = definition
@@ -231,7 +231,7 @@ class Value:
         steps = scalars(replaced([1] * self.ndim, dim, step))
         return self.viewed("strided_slice", replaced(self.shape, dim, length), starts, ends, steps)
 
-    def pad(self, widths: dict[int, tuple[Size, Size]], fill: Number = 0) -> Value:
+    def pad(self, widths: Mapping[int, tuple[Size, Size]], fill: Number = 0) -> Value:
         """`widths` gives, for some dims, what to add before and after. A negative width crops."""
         pairs = [widths.get(dim, (0, 0)) for dim in range(self.ndim)]
         flat = [width for pair in reversed(pairs) for width in pair]
@@ -278,7 +278,7 @@ def replaced(items: Sequence[Any], position: int, item: Any) -> list[Any]:
     return result
 
 
-def _as_kind(number: Number, dtype: torch.dtype) -> Number:
+def _as_kind(number: Any, dtype: torch.dtype) -> Number:
     if dtype == torch.bool:
         return number != 0
     return torch.sym_float(number) if dtype.is_floating_point else torch.sym_int(number + 0)

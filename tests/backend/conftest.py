@@ -17,7 +17,9 @@ def left_to_aten(backend, graphs):
     allowed, launches = set(), fusionfe.stats().launches
     yield allowed
     assert graphs
-    left = {x.op.removeprefix("aten.") for graph in graphs for x in graph.left_to_aten}
+    # Beside a GPU, the arithmetic on a Python float stays on the CPU.
+    ops = [x.op for graph in graphs for x in graph.left_to_aten if x.reason != "it runs on cpu"]
+    left = {op.removeprefix("aten.") for op in ops}
     assert {"attention" if "attention" in op else op for op in left} <= allowed
     if backend != "reference" and (not left or any(graph.fused for graph in graphs)):
         assert fusionfe.stats().launches > launches

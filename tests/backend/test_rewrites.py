@@ -4,6 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fusionfe.backend import rewrites
 
 
 def leaf(*shape, device, dtype=torch.float32):
@@ -91,7 +94,7 @@ def test_unaligned_product_is_padded(device, compiled, graphs, left_to_aten, has
 def test_convolution_bias_is_fused(device, compiled, graphs, left_to_aten):
     left_to_aten.update(["convolution", "convolution_backward"])
     args = leaf(2, 3, 6, 6, device=device), leaf(4, 3, 3, 3, device=device), leaf(4, device=device)
-    with torch.backends.cudnn.flags(allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         compare(compiled, lambda *tensors: F.conv2d(*tensors).tanh(), *args)
     assert "aten.add" in graphs[0].fused and "aten.sum" in graphs[1].fused
 
@@ -152,8 +155,9 @@ def test_constant_causal_mask_becomes_a_flag(device, compiled, graphs, name):
         k, v = torch.cat([cache, k], -2), torch.cat([cache, v], -2)
         return F.scaled_dot_product_attention(q, k, v, make_mask(8, device)).flatten()
 
-    saved = compare(compiled, fn, leaf(2, 8, 3, 4, 16, device=device), tol=2e-3)
-    assert any(shape[-2:] in [(8, 8), (1, 1)] for _, shape in saved) != is_causal
+    compare(compiled, fn, leaf(2, 8, 3, 4, 16, device=device), tol=2e-3)
+    makes_mask = {"aten.arange", "aten.full"} & graphs[0].fused.keys()
+    assert bool(makes_mask) != is_causal
     assert "aten.cat" not in graphs[0].fused
 
 
@@ -164,3 +168,19 @@ def test_mask_that_is_an_argument_is_kept(device, compiled, check):
         torch.testing.assert_close(
             run(x, mask), F.scaled_dot_product_attention(x, x, x, mask), rtol=1e-3, atol=1e-3
         )
+
+
+def test_weight_gradient_is_widened_in_its_product(monkeypatch):
+    """The product that stores float32 exists only on a GPU, so this looks at the graph without running it."""
+    monkeypatch.setattr(rewrites, "_has_widening_product", lambda device: True)
+
+    def fn(grad, x):
+        return (grad.t() @ x).t().t().float(), (x.t() @ grad).t().float()
+
+    graph = make_fx(fn, tracing_mode="fake")(torch.ones(5, 8).bfloat16(), torch.ones(5, 16).bfloat16()).graph
+    for cast in graph.find_nodes(op="output")[0].all_input_nodes:
+        rewrites.widen_in_product(cast)
+    graph.lint()
+    widened, transposed = graph.find_nodes(op="output")[0].all_input_nodes
+    assert widened.target is torch.ops.aten.mm.dtype and widened.meta["val"].stride() == (16, 1)
+    assert transposed.target is torch.ops.aten._to_copy.default

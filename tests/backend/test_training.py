@@ -71,7 +71,7 @@ def test_one_graph_serves_changing_sizes(device, compiled, graphs, left_to_aten,
     reference = small_network(device).to(memory_format=layout)
     module = copy.deepcopy(reference)
     run = compiled(module, dynamic=True)
-    with torch.backends.cudnn.flags(allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for shape in [(6, 3, 9, 12), (7, 3, 13, 10)]:
             x = torch.randn(shape, device=device).contiguous(memory_format=layout)
             got, want = gradients(run, module, x), gradients(reference, reference, x)
@@ -144,6 +144,7 @@ def test_other_random_ops_under_checkpointing(device, compiled):
 def test_equal_random_ops_draw_apart(device, compiled, left_to_aten):
     def fn(x):
         draws = [torch.randn_like, torch.rand_like, lambda t: torch.empty_like(t).normal_()]
+        draws += [lambda t: torch.normal(t.detach(), 1.0), lambda t: torch.empty_like(t).exponential_()]
         return [x * (draw(x) - draw(x)) for draw in draws]
 
     assert all(

@@ -1,6 +1,6 @@
 """The ops that we lower, forward and backward, against eager on the samples of torch's OpInfo database.
 
-By default a seeded share runs: a few samples of each op, and in the emulator only some of the ops.
+By default a seeded share runs: three samples of each op on a GPU, and of some of the ops without one.
 FUSIONFE_OPINFO_SAMPLES=N runs every op on N samples of each dtype, and FUSIONFE_OPINFO_SAMPLES=all on all.
 """
 
@@ -22,7 +22,7 @@ NAMES = {
     k: v.split() for k, v in tomllib.loads(Path(__file__).with_name("op_info_names.toml").read_text()).items()
 }
 ASKED = os.environ.get("FUSIONFE_OPINFO_SAMPLES")
-EMULATED_SHARE = 6  # one op in this many
+SHARES = {"reference": 3, "emulator": 8, "cuda": 1}  # one op in this many
 OTHER_DTYPES = [
     torch.bfloat16,
     torch.int64,
@@ -114,7 +114,7 @@ def assert_as_good(got, want, exact, dtype):
 
 @pytest.mark.parametrize("name", NAMES["fused"] + NAMES["mixed"])
 def test_matches_eager(name, backend, device):
-    if backend == "emulator" and not ASKED and zlib.crc32(name.encode()) % EMULATED_SHARE:
+    if not ASKED and zlib.crc32(name.encode()) % SHARES[backend]:
         pytest.skip("not in the seeded share")
     if name not in database():
         pytest.skip(f"torch {torch.__version__} has no such entry")

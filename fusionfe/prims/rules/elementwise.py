@@ -42,9 +42,11 @@ def _both(name: str) -> str:
     return f"aten.{name} prims.{name}"
 
 
-_SMOOTH = """abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor cos cosh
-    erf erfc erfinv exp exp2 expm1 gcd lgamma log log10 log1p log2 maximum minimum mul neg reciprocal relu
-    rsqrt sigmoid sin sinh sqrt tan tanh"""
+_SMOOTH = """
+    abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor cos cosh erf
+    erfc erfinv exp exp2 expm1 gcd lgamma log log10 log1p log2 maximum minimum mul neg reciprocal relu
+    rsqrt sigmoid sin sinh sqrt tan tanh
+"""
 _RENAMED = {
     "prims.erf_inv": "erfinv",
     "aten.bitwise_left_shift aten.__lshift__ prims.shift_left": "bitwise_left_shift",
@@ -64,8 +66,8 @@ for _op in ("ceil", "floor", "round", "trunc"):
     pointwise(f"aten.{_op}.default prims.{_op}", rounded=True)(functools.partial(_to_whole, _op))
 
 
-def _common_dtype(*operands: Operand) -> torch.dtype:
-    stand_ins = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
+def _common_dtype(*operands: Any) -> torch.dtype:
+    stand_ins: dict[type, Any] = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
     return torch.result_type(
         *(x.traced if isinstance(x, Value) else stand_ins.get(type(x), x) for x in operands)
     )

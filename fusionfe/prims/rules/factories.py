@@ -23,7 +23,8 @@ def _scalar_tensor(out: Result, fill: Number, **_: Any) -> Value:
 
 @rule(
     """aten.empty aten.empty_like aten.empty_permuted aten.empty_strided aten.new_empty aten.new_empty_strided
-    aten._efficientzerotensor aten.zero aten.zeros aten.zeros_like aten.new_zeros prims.empty prims.empty_permuted prims.empty_strided"""
+    aten._efficientzerotensor aten.zero aten.zeros aten.zeros_like aten.new_zeros
+    prims.empty prims.empty_permuted prims.empty_strided"""
 )
 def _zeros(out: Result, *_: Any, **__: Any) -> Value:
     return out.recorder.full(out.shape, 0, out.dtype)

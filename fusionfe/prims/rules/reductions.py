@@ -75,7 +75,7 @@ def _any(out: Result, x: Value, dims: Dims = None, keepdim: bool = False) -> Val
 
 @rule("aten.var_mean.correction")
 def _var_mean(
-    out: Result, x: Value, dims: Dims = None, *, correction: Number | None = None, keepdim: bool = False
+    out: Result, x: Value, dims: Dims = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
     if x.ndim == 0:
         x, keepdim = x.reshape([1]), False

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusionfe.prims.rules.table import Result, rule
-from fusionfe.prims.traced import Size, is_dense, is_static, memory_order, same, shape_of
+from fusionfe.prims.traced import Size, is_dense, is_static, memory_order, shape_of
 from fusionfe.prims.values import Value, replaced
 
 # Views that are known by their strides alone; see `restrided`.
@@ -96,7 +96,7 @@ def lies_within(base: torch.Tensor, view: torch.Tensor) -> bool:
 
 def restrided(base: Value, view: torch.Tensor) -> Value:
     """The elements that `view`, a fake tensor on the storage of `base.traced`, selects."""
-    total = math.prod(base.shape)
+    total = int(base.traced.numel())
     flat = base.permute(memory_order(base.traced)).reshape([total])
     shape, strides = [int(size) for size in view.shape], [int(stride) for stride in view.stride()]
     offset = int(view.storage_offset() - base.traced.storage_offset())
@@ -107,7 +107,7 @@ def restrided(base: Value, view: torch.Tensor) -> Value:
     extents = [outer // inner for outer, inner in itertools.pairwise(steps)]
     starts = [offset % outer // inner for outer, inner in itertools.pairwise(steps)]
     lengths = [*(shape[dim] for dim in moving), 1]
-    if same(math.prod(extents), total) and all(s + n <= e for s, n, e in zip(starts, lengths, extents)):
+    if math.prod(extents) == total and all(s + n <= e for s, n, e in zip(starts, lengths, extents)):
         part = flat.reshape(extents)
         for axis, (start, length) in enumerate(zip(starts, lengths)):
             part = part.narrow(axis, start, length)
