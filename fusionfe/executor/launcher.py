@@ -35,8 +35,8 @@ def _magic(divisor: int) -> int:
 def _raise_index_error(flag: memoryview) -> None:
     flag[0] = 0
     raise IndexError(
-        "an index was out of range in a gather, index_select or embedding of this or an earlier fusion. "
-        "It was clamped, so the results of that call are wrong"
+        "an index was out of range in a gather, scatter, index_select or embedding of this or an earlier "
+        "fusion. It was clamped, so the results of that call are wrong"
     )
 
 

@@ -98,11 +98,11 @@ class Nest:
             total[load.buffer] = min(total.get(load.buffer, 0) + traffic(load), load.buffer.nbytes)
         return total
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(self.reads.values()) + sum(map(traffic, self.stores))
 
-    @property
+    @cached_property
     def instructions(self) -> int:
         return sum(OP_COSTS.get(e.name, 1) for e in self.exprs if isinstance(e, Op))
 

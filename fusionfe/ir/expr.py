@@ -205,7 +205,7 @@ def rewrite(
         return index.substitute(axes, loaded)
 
     for e in walk(roots):
-        changes = isinstance(e, Reduced) or not e.axes.isdisjoint(axes)
+        changes = not e.axes.isdisjoint(axes) or (isinstance(e, Reduced) and not e.over.isdisjoint(axes))
         if changes or any(new[operand] is not operand for operand in e.operands):
             new[e] = replace(e.rebuild(new.__getitem__, move))
         else:

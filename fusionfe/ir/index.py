@@ -39,9 +39,6 @@ class Axis:
     def __repr__(self) -> str:
         return f"{self.name}{self.serial}"
 
-    def __hash__(self) -> int:
-        return self.serial  # Not the address, so that sets of axes have the same order in every run.
-
 
 class _Dimension(Axis, metaclass=Interned):
     """Stands for one dim of all tensors that have this size there."""
@@ -93,7 +90,7 @@ class Index:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return (
+        return self is other or (
             isinstance(other, Index)
             and hash(self) == hash(other)
             and same(self.constant, other.constant)

@@ -54,7 +54,7 @@ class Layout:
 
     def matches(self, other: Layout) -> bool:
         """The same elements in the same order."""
-        return (
+        return self is other or (
             self.shape == other.shape
             and self.offset == other.offset
             and all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, other.strides))

@@ -11,13 +11,13 @@ import torch
 from fusionfe.ir import nodes
 from fusionfe.ir.dag import post_order
 from fusionfe.ir.expr import Expr, GeneratorState, Op, Parameter, literal
-from fusionfe.ir.graph import Argument, Call, Formula, Graph, Map, Node
+from fusionfe.ir.graph import Argument, Call, Formula, Graph, Map, Node, View
 from fusionfe.ir.index import ZERO, Index, Loaded, at
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.limits import check_limits
 from fusionfe.ir.memory import Memory, Value, fresh
 from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
-from fusionfe.ir.sizes import Shape, product
+from fusionfe.ir.sizes import Shape, product, same_shape
 from fusionfe.ir.views import VIEWS, common_order, expanded, reduced_order, view_layout
 from fusionfe.records.calls import library_function
 from fusionfe.records.dtypes import compute_dtype, real_dtype
@@ -28,6 +28,7 @@ from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_
 from fusionfe.records.shapes import Shapes
 
 _REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin", "var", "var_mean", "welford")
+_SCATTERS = ("scatter", "index_put_accumulate")
 
 
 def lower(program: Program, arguments: Sequence[Argument | None], number: Callable[[int], Any]) -> Graph:
@@ -124,7 +125,7 @@ class _Lowering:
         if isinstance(operand, Const):
             return constant(operand.value, operand.type.dtype)
         value = self.values[operand]
-        if shape is not None and value.shape:
+        if shape is not None and value.shape and not same_shape(value.shape, shape):
             value = value.through(expanded(value.layout, shape))
         node, dtype = self.memory.read(value), self.program.type_of(operand).dtype
         return node if dtype.is_floating_point else cast(node, dtype)  # An Index input may be int32.
@@ -192,7 +193,8 @@ class _Lowering:
 
     def _call(self, record: Record) -> list[Value]:
         operands = list(dict.fromkeys(refs_in(record.args)))
-        arguments = tuple(map(self._call_argument, operands))
+        checked = {record.args[1]: self._checked_index(record)} if record.op in _SCATTERS else {}
+        arguments = tuple(checked.get(ref) or self._call_argument(ref) for ref in operands)
         function = library_function(self.program, record, operands)
         layouts = [Layout.dense(self.shapes.of(result)) for result in record.results]
         if record.op == "aten":
@@ -202,6 +204,18 @@ class _Lowering:
         name = str(record.args[0]) if record.op == "aten" else record.op
         self.memory.effects[Call(name, function, arguments, results)] = None
         return [fresh(result, result.dtype, result.layout) for result in results]
+
+    def _checked_index(self, record: Record) -> View:
+        """A scatter's index, clamped and reported like a gather's. ATen would assert on the device."""
+        index, dtype = self.node(record.args[1]), self.program.type_of(record.args[1]).dtype
+        size = self.shapes.of(record.args[0])[record.args[3] if record.op == "scatter" else 0]
+        if size == 0 and product(index.shape) != 0:
+            raise RuntimeError("every index is out of range for a dim that is empty")
+        least = 0 if record.op == "scatter" else -size
+        shifted = apply("sub", cast(index, torch.int64), nodes.size_value(least))
+        valid = nodes.position((size - least,), own_index((size - least,))[0] + least)
+        clamped = nodes.reindex(valid, index.shape, [at(Loaded(shifted, size - least))])
+        return self.memory.expose(fresh(cast(clamped, dtype), dtype, Layout.dense(index.shape)))
 
     def _call_argument(self, ref: Ref) -> Any:
         type = self.program.type_of(ref)

@@ -9,7 +9,7 @@ from fusionfe.ir.expr import Expr, Literal, Op, Position, literal
 from fusionfe.ir.graph import Formula, Map, Node, Part, Reduce, Reindex
 from fusionfe.ir.index import ZERO, Index, at, dimensions, flatten, offset, open_conditions, unflatten
 from fusionfe.ir.layout import Layout
-from fusionfe.ir.sizes import Shape, Size, product, same
+from fusionfe.ir.sizes import Shape, Size, product, same_shape
 from fusionfe.records.dtypes import Number, compute_dtype, extremes
 
 _MOST_JOINED = 16  # Longer cats become cats of cats, so that no kernel tests hundreds of conditions.
@@ -60,7 +60,7 @@ def _small_power(x: Node, exponent: Number | None) -> Node | None:
         case -2:
             return apply("reciprocal", apply("mul", x, x))
         case 0.5 | -0.5 | -1:
-            return apply({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent], x)
+            return apply({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent.real], x)
     return None
 
 
@@ -103,7 +103,7 @@ def reindex(
 
 def broadcast(node: Node, shape: Shape) -> Node:
     """Dims line up on the right. Those of size 1 stretch."""
-    if len(node.shape) == len(shape) and all(map(same, node.shape, shape)) and product(shape) != 0:
+    if same_shape(node.shape, shape) and product(shape) != 0:
         return node
     index = own_index(shape)[len(shape) - len(node.shape) :]
     return reindex(node, shape, [ZERO if size == 1 else i for size, i in zip(node.shape, index)])

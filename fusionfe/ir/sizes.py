@@ -195,6 +195,10 @@ def same(a: Size, b: Size) -> bool:
     return not isinstance(b, Sym) and a == b
 
 
+def same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
 def assume_less(a: Size, b: Size) -> bool:
     """`a < b` for a caller who is right either way after a no, so that only a yes needs a guard."""
     return value_of(a) < value_of(b) and a < b

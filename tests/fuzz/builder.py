@@ -85,20 +85,27 @@ class Builder:
 
     def new_shape(self):
         room = self.rng.choice([60, 600, 6000, 20_000, 40_000])
-        if self.chance(0.25):  # Like a batch of images, or a matrix that is long on both sides.
-            choices = self.rng.choice(
-                [[(2, 5, 16), (8, 32, 48), (4, 7, 9, 49)], [(16, 40, 300), (16, 40, 64, 136)]]
-            )
-            sizes = [self.rng.choice(entry) for entry in choices]
-            return [tuple(n * self.rng.choice([1, 1, 2]) for _ in range(self.count)) for n in sizes[:1]] + [
-                self.fixed(n) for n in sizes[1:]
-            ]
         shape = []
         for _ in range(self.rng.choice([2, 2, 2, 2, 1, 1, 3, 3, 3, 4, 4, 5, 0])):
             shape.append(self.size(room))
             room //= max(*shape[-1], 1)
         self.rng.shuffle(shape)
         return shape
+
+    def large_shape(self):
+        """Like a batch of images with the channels first or last, or of sequences, or a matrix."""
+        choices = self.rng.choice(
+            [
+                [(2, 5, 16), (8, 32, 48), (4, 7, 9, 49, 50)],
+                [(2, 3), (20, 49, 256), (16, 24, 32, 64)],
+                [(16, 40, 300), (16, 40, 64, 136)],
+                [(1, 3, 9), (259, 1024, 1030, 4096)],
+            ]
+        )
+        sizes = [self.rng.choice(entry) for entry in choices]
+        varied = self.rng.randrange(len(sizes))
+        extra = [self.rng.choice([0, 1, 8, 8, 16]) for _ in range(self.count)] if self.count > 1 else [0]
+        return [tuple(n + more * (dim == varied) for more in extra) for dim, n in enumerate(sizes)]
 
     def shape(self, x):
         program = self.fd.program

@@ -9,6 +9,7 @@ import torch
 
 from fusionfe.executor import signature
 from fusionfe.executor.dispatch import Executor, runtime_for
+from fusionfe.executor.emit import kernel
 from fusionfe.executor.kernels import candidates, forcing
 from fusionfe.executor.plan.heuristics import plans
 from fusionfe.executor.plan.plan import Infeasible
@@ -25,10 +26,12 @@ def check(case, backend="emulator"):
     target = runtime_for(backend, device).target
     if case.plans:
         target = _smaller(target, rng)
-    executor = Executor(program, target)
+    is_wide = case.plans % 8 == 1  # Indices have 64 bits, as they do for huge tensors.
+    executor = Executor(program, target, watch=lambda steps: _counted(steps, seen))
     with (
         mock.patch.object(signature, "LITERAL_SHAPES", case.literal_shapes),
-        forcing(lambda work, default: _choose(work, target, rng, seen, case.plans)),
+        mock.patch.object(kernel, "_INT_LIMIT", 0 if is_wide else kernel._INT_LIMIT),
+        forcing(lambda work, default: _choose(work, target, rng) if case.plans else None),
     ):
         for number, call in enumerate(case.calls):
             try:
@@ -71,33 +74,36 @@ def _varied(plan, work, target, rng):
     return plan
 
 
-def _choose(work, target, rng, seen, may_force):
+def _choose(work, target, rng):
     """Any of the work's plans, often with some choices changed, or None for the best."""
-    plan = None
-    if may_force and rng.random() < 0.6:
-        plan = rng.choice(list(plans(work, target)))
-        plan = _varied(plan, work, target, rng) if rng.random() < 0.7 else plan
+    if rng.random() < 0.4 or (not work.over and rng.random() < 0.6):
+        return None
+    plan = rng.choice(list(plans(work, target)))
+    plan = _varied(plan, work, target, rng) if rng.random() < 0.7 else plan
     try:
         with forcing(lambda other, default: plan if other.nest.stores == work.nest.stores else None):
             geometry = next(candidates(work.nest, target))[0].geometry
     except Infeasible:
         return None
-    if plan and geometry.cooperative and geometry.blocks > target.sms:
-        return None
-    features = {
-        "kernels": True,
-        "peeled": geometry.peel is not None,
-        "clusters": geometry.cluster > 1,
-        "split sums": geometry.on_grid,
-        "grid barriers": geometry.cooperative,
-        "columns": geometry.space.columns,
-        "folded": geometry.space.fold > 1,
-        "tiles": geometry.space.columns and geometry.space.transposed,
-        "both ways": work.sides,
-        "symbolic": not isinstance(geometry.blocks * geometry.items, int),
-    }
-    seen.update(name for name, present in features.items() if present)
-    return plan
+    return None if geometry.cooperative and geometry.blocks > target.sms else plan
+
+
+def _counted(steps, seen):
+    for geometry in (launch.geometry for step in steps if isinstance(step, list) for launch, _ in step):
+        features = {
+            "kernels": True,
+            "peeled": geometry.peel is not None,
+            "clusters": geometry.cluster > 1,
+            "split sums": geometry.on_grid,
+            "grid barriers": geometry.cooperative,
+            "columns": geometry.space.columns,
+            "folded": geometry.space.fold > 1,
+            "tiles": geometry.space.columns and geometry.space.transposed,
+            "both ways": geometry.work.sides,
+            "symbolic": not isinstance(geometry.blocks * geometry.items, int),
+        }
+        seen.update(name for name, present in features.items() if present)
+    return steps
 
 
 def _check_call(program, executor, call, backend, device, seen):

@@ -32,7 +32,15 @@ def step(weight, rank=0):
 
 def random_case(rng):
     b = Builder(rng)
-    b.input(b.new_shape())
+    if b.chance(
+        0.4
+    ):  # Left to chance, these would seldom meet tensors that are large enough for their plans.
+        x = b.input(b.large_shape(), rng.choice([torch.float32, torch.bfloat16, None]))
+        _keep(
+            b, rng.choice([group_norm, batch_norm, norm, norm_backward, transposed_operand, reduction])(b, x)
+        )
+    else:
+        b.input(b.new_shape())
     weights = [weight * rng.choice([0.2, 1, 1, 3]) for weight, _ in _STEPS.values()]
     limit = rng.choice([2, 4, 6, 9, 12, 16, 25, 40])
     for _ in range(60):
@@ -40,11 +48,15 @@ def random_case(rng):
             break
         (function,) = rng.choices(list(_STEPS), weights)
         x = b.pick(lambda x: x.ndim >= _STEPS[function][1])
-        made = None if x is None else function(b, x)
-        made = made if isinstance(made, list | tuple) else [made] * (made is not None)
-        b.tensors += [y for y in made if b.numel(y) <= MOST_ELEMENTS and y.ndim <= 6]
+        if x is not None:
+            _keep(b, function(b, x))
     _finish(b)
     return b.case()
+
+
+def _keep(b, made):
+    made = made if isinstance(made, list | tuple) else [made] * (made is not None)
+    b.tensors += [y for y in made if b.numel(y) <= MOST_ELEMENTS and y.ndim <= 6]
 
 
 def _finish(b):
@@ -198,7 +210,7 @@ def norm_backward(b, x):
 @step(3, rank=2)
 def group_norm(b, x):
     shape, dim = b.shape(x), b.rng.choice([1, x.ndim - 1])
-    groups = b.rng.choice([n for n in (1, 2, 3, 4, 8, 16) if math.gcd(*shape[dim]) % n == 0])
+    groups = b.rng.choice([n for n in (1, 2, 3, 4, 4, 8, 8, 16) if math.gcd(*shape[dim]) % n == 0])
     split = [b.fixed(groups), tuple(size // groups for size in shape[dim])]
     y = b.ops.reshape(_as_float(b, x), b.extents([*shape[:dim], *split, *shape[dim + 1 :]]))
     dims = [d for d in range(1, y.ndim) if d != dim]

@@ -162,7 +162,9 @@ def random_program(rng):
     for _ in range(4 * length):
         x, y = (rng.choice([names[-1], rng.choice(names)]) for _ in range(2))
         kind, new, shape = rng.choice(["view", "view", "compute", "compute", "write"]), [], scope[x].shape
-        if len(program.lines) == length or not shape or (kind == "write" and _repeats(scope[x])):
+        if len(program.lines) == length or not shape or not scope[y].ndim:
+            continue
+        if kind == "write" and _repeats(scope[x]):
             continue
         if kind == "write":
             line = _written(rng, x, f"{y}.clone()" if _overlaps(scope[x], scope[y]) else y)

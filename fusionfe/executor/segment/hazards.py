@@ -33,7 +33,7 @@ def version(buffer: Argument | Write) -> tuple[int, Write | None]:
 
 def races(nest: Nest) -> list[Buffer]:
     """The arguments that one thread might read after another has overwritten them."""
-    raced = []
+    raced: list[Buffer] = []
     for store in nest.stores:
         write = store.buffer
         if not isinstance(write, Write):
@@ -56,7 +56,7 @@ def races(nest: Nest) -> list[Buffer]:
 
 def protect(steps: list[Step]) -> list[list[Step]]:
     """For each step, what runs in its place: the copies that must come first, then the step itself."""
-    overwritten = set()
+    overwritten: set[object] = set()
     endangered: set[Buffer] = set()
     for step in steps:
         endangered.update(b for b in reads(step) if isinstance(b, Argument) and version(b) in overwritten)

@@ -64,7 +64,7 @@ class _Inliner:
             return missing or Op(node.dtype, node.name, tuple(done[e] for e in inputs))
         here = dict(zip(dimensions(node.shape), index))
         if isinstance(node, Formula):
-            return rewrite([node.value], here)[node.value]
+            return rewrite([node.value], here)[node.value] if node.value.axes else node.value
 
         assert isinstance(node, Reindex)
         if missing := [e for e in map(beside, node.gathered) if e not in done]:

@@ -93,7 +93,8 @@ def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool]) -> Nest:
         raise Refusal("a reduction would be repeated along the other's extra axes")
 
     axes = pairing.left + pairing.right + pairing.common
-    first = first.rewritten(axes, pairing.mapping)
+    if not pairing.mapping.keys().isdisjoint(first.axes):
+        first = first.rewritten(axes, pairing.mapping)
     made = {store.buffer: store for store in first.stores}
 
     def forward(e: Expr) -> Expr:
