@@ -5,10 +5,12 @@ Microseconds are timed afterwards, when the machine is quiet.
 """
 
 import argparse
+import faulthandler
 import json
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -29,8 +31,13 @@ _DEPTHS = (1000, 10000)
 def _isolated(cache: Path, function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls the function in a new process, whose compilers keep their caches in `cache`."""
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, _use_cache, (cache,)) as process:
+    with ProcessPoolExecutor(1, spawn, _start_process, (cache,)) as process:
         return process.submit(function, *arguments).result()
+
+
+def _start_process(cache: Path) -> None:
+    faulthandler.dump_traceback_later(caches.PATIENCE_SECONDS, exit=True)
+    _use_cache(cache)
 
 
 def _use_cache(cache: Path) -> None:
@@ -51,6 +58,7 @@ def measure(peers: Sequence[str], deadline: float, folder: Path, device: str) ->
 
         def start(key: str, cache: str, *call: Any) -> None:
             futures[key] = threads.submit(_isolated, folder / cache, *call)
+            futures[key].add_done_callback(lambda _: print(f"finished {key}", file=sys.stderr, flush=True))
 
         for name in names:
             start(f"first {name}", name, startup.first_calls, name, workloads.MAIN, device, deadline)

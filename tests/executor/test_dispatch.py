@@ -142,6 +142,8 @@ def test_consumed_inputs_are_freed_after_their_last_use(device):
         a, b, c, _ = (fd.define_tensor([-1, -1], True) for _ in range(4))
         fd.add_output(fd.ops.matmul(fd.ops.matmul(a * 2, b), c))
     executor = Executor(fd.program)
+    with Watching([]):
+        torch.ones(1)  # A mode's first op imports much of torch, which leaves its callers' frames in cycles.
     gc.disable()
     try:
         for size in [4, 4, 8, 4]:  # Compiling, the latest launcher, compiling again, a launcher by its key.
