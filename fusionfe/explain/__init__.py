@@ -1,6 +1,6 @@
 """Reports on what the compiler does with a program, and on how fast the result is."""
 
-from fusionfe.explain.benchmark import Benchmark, StepTime, benchmark
+from fusionfe.explain.benchmarking import Benchmark, StepTime, benchmark
 from fusionfe.explain.report import Report, definition_html, explain
 from fusionfe.explain.segments import KernelReport, SegmentReport
 

@@ -1,5 +1,4 @@
 import contextlib
-import sys
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ import fusionfe
 from fusionfe import FusionDefinition, torch_private
 from fusionfe.executor import dispatch
 from fusionfe.executor.runtime import emulator_available, emulator_runtime
-from fusionfe.explain import timing
+from fusionfe.explain import benchmarking, timing
 
 
 def recorded(inputs):
@@ -44,9 +43,9 @@ class CountingEvent:
 
 @pytest.mark.skipif(not emulator_available(), reason="needs a C++ compiler")
 def test_each_step_gets_its_own_time(monkeypatch):
-    module, ones = sys.modules["fusionfe.explain.benchmark"], torch.ones
+    ones = torch.ones
     inputs = [torch.randn(8, 16), torch.randn(16, 4)]
-    monkeypatch.setattr(module, "check_inputs", lambda *arguments: torch.device("cuda", 0))
+    monkeypatch.setattr(benchmarking, "check_inputs", lambda *arguments: torch.device("cuda", 0))
     monkeypatch.setattr(dispatch, "runtime_for", lambda *arguments: emulator_runtime())
     monkeypatch.setattr(torch.cuda, "Event", CountingEvent)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
