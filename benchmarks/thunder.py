@@ -26,7 +26,8 @@ from . import timing
 _DROPOUT = 0.1
 _CHECKED_STEPS = 3
 # The relative error in norm that always passes. Three times eager's own error passes too.
-_TOLERANCE = {torch.bfloat16: 2**-6, torch.float32: 1e-4}
+# cuDNN's float32 convolutions round their operands to 11 bits.
+_TOLERANCE = {torch.bfloat16: 2**-6, torch.float32: 2**-9}
 _REPLY = "reply: "
 
 

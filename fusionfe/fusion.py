@@ -180,7 +180,7 @@ def kernel_source(report: Report, with_headers: bool = False) -> str:
 
 def explain_outlines(program: Program, inputs: Sequence[Any]) -> Report:
     gpus = [x.device.index for x in _tensors(inputs) if x.device.type == "cuda"]
-    args = [_stand_in(record, x) for record, x in zip(program.inputs, inputs)]
+    args = [_stand_in(x, bool(gpus)) if isinstance(x, Outline) else x for x in inputs]
     return explain(program, args, cuda_runtime(gpus[0]).target if gpus else None)
 
 
@@ -188,10 +188,8 @@ def _tensors(inputs: Sequence[Any]) -> list[Outline]:
     return [x for x in inputs if isinstance(x, Outline)]
 
 
-def _stand_in(record: Record, x: Any) -> Any:
-    if not isinstance(x, Outline):
-        return x
-    if record.args[3]:
+def _stand_in(x: Outline, on_gpu: bool) -> torch.Tensor:
+    if on_gpu and x.device.type == "cpu":
         return torch.zeros((), dtype=x.dtype, device="cpu")
     return torch.empty(1 << 56, dtype=x.dtype, device="meta").as_strided(x.shape, x.strides, x.offset)
 

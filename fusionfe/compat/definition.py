@@ -39,7 +39,7 @@ def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[boo
 class Operators(ops.Operators):
     _attention_has_bias = True
 
-    def sdpfa_fwd(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def sdpfa_fwd(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Before 0.2.35 there was no bias or mask, and Thunder 0.2.6 calls all versions so."""
         given = [x for x in args[:2] if x is not None]
         if not (isinstance(given[0], Tensor) if given else self._attention_has_bias or len(args) > 3):

@@ -54,6 +54,15 @@ class FusionDefinition(Definition):
         _open.definitions.remove(self)
         super().__exit__(*exception)
 
+    def validate_definition(self) -> tuple[bool, str | None]:
+        """Whether there is something to execute, and if not, why."""
+        try:
+            self._check_defined()
+            FusionExecutorCache(self.fusion)
+        except NotImplementedError as error:
+            return False, str(error)
+        return True, None
+
     def __repr__(self) -> str:
         return translate_fusion(self.fusion)
 
@@ -121,12 +130,13 @@ class LRUCache:
     def cache_compile(self, fusion: Fusion) -> FusionExecutorCache:
         program = fusion.program
         with self._lock:
-            fec, hits = self._entries.pop(program, None) or (FusionExecutorCache(fusion), -1)
+            is_known = program in self._entries
+            fec, hits = self._entries.pop(program) if is_known else (FusionExecutorCache(fusion), -1)
             self._entries[program] = fec, hits + 1
             if len(self._entries) > self._max_fusions:
                 self._entries.popitem(last=False)
             self._lookups += 1
-            self._hits += hits >= 0
+            self._hits += is_known
         return fec
 
     def num_fusions(self) -> int:

@@ -157,9 +157,9 @@ class FusionDefinition(Definition):
         return self._tensor(shape, compute_first_contiguity(sizes, strides), dtype, is_cpu)
 
     @dsl_call
-    def define_vector(
+    def define_vector(  # type: ignore[override]
         self, values: Any = None, dtype: DataType = DataType.Int, *, size: Any = None
-    ) -> Vector:  # type: ignore[override]
+    ) -> Vector:
         """Given a size, that many inputs. Given ints and scalars, those."""
         if not isinstance(values, (list, tuple)):
             return Vector(super().define_vector(values if size is None else size))

@@ -105,14 +105,14 @@ class Operators(_Current):
     uniform = _with_positional_dtype(_Current.uniform)
     normal = _with_positional_dtype(_Current.normal)
 
-    def reshape(self, arg: Any, *args: Any, original_shape: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+    def reshape(self, arg: Any, *args: Any, original_shape: Any = None, **kwargs: Any) -> Any:
         """The new shape comes last. The original one, which came before it, says nothing new."""
         has_original = len(args) + len(kwargs) == 2
         return super().reshape(arg, *args[has_original:], **kwargs)
 
     view = reshape
 
-    def squeeze(self, arg: Any, *args: Any, original_shape: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+    def squeeze(self, arg: Any, *args: Any, original_shape: Any = None, **kwargs: Any) -> Any:
         if "dim" in kwargs:
             kwargs["dims"] = kwargs.pop("dim")
         if args and ("dims" in kwargs or (len(args) > 1 and not isinstance(args[1], bool))):
@@ -142,5 +142,5 @@ class Operators(_Current):
 class FirstOperators(Operators):
     """In a definition that is opened as `FusionDefinition(fusion)`."""
 
-    def div(self, a: Any, b: Any, /) -> Any:  # type: ignore[override]
+    def div(self, a: Any, b: Any, /) -> Any:
         return self.truediv(a, b)

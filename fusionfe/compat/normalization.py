@@ -162,7 +162,7 @@ class NormNVFuserFunction(torch.autograd.Function):
         tensors, dtype = [x, weight, bias, running_mean, running_var], to_data_type(x.dtype)
         with FusionDefinition() as fd:
             handles, rate, epsilon = _declare(fd, tensors), fd.define_scalar(), fd.define_scalar()
-            args = (*handles, epsilon, use_input_stats, rate, False, dtype, unbiased)
+            args: Any = (*handles, epsilon, use_input_stats, rate, False, dtype, unbiased)
             out, *statistics = norm_fusion_forward(fd, [], *args, stat_axes=stat_axes)
             for result in (fd.ops.cast(out, dtype), *statistics):
                 fd.add_output(result)
@@ -179,7 +179,7 @@ class NormNVFuserFunction(torch.autograd.Function):
         tensors = [x, grad_output, mean, invstd, weight, bias]
         with FusionDefinition() as fd:
             handles = _declare(fd, tensors)
-            args = (*handles, *handles[2:4], ctx.use_input_stats, False, to_data_type(x.dtype))
+            args: Any = (*handles, *handles[2:4], ctx.use_input_stats, False, to_data_type(x.dtype))
             for grad, like in zip(norm_fusion_backward(fd, [], *args, **ctx.options), (x, weight, bias)):
                 if like is not None:
                     fd.add_output(fd.ops.cast(grad, like.dtype))

@@ -123,12 +123,12 @@ def _describe(number: int, step: Loaded | Call) -> KernelProfile:
     else:
         scheduler = "reduction" if work.reductions else "pointwise"
     read = sum(work.nest.reads.values())
-    return KernelProfile(
-        *(kernel.name, number, scheduler, read, work.nest.nbytes - read),
-        *(f"[{size}, 1, 1]" for size in (int(launch.geometry.blocks), kernel.threads, kernel.cluster)),
-        shared_mem_str=f"[{kernel.shared_bytes}, 0]",
-        registers=loaded.registers,
-    )  # type: ignore[misc]
+    profile = KernelProfile(kernel.name, number, scheduler, read, work.nest.nbytes - read)
+    profile.grid_str, profile.block_str, profile.cluster_str = (
+        f"[{size}, 1, 1]" for size in (int(launch.geometry.blocks), kernel.threads, kernel.cluster)
+    )
+    profile.shared_mem_str, profile.registers = f"[{kernel.shared_bytes}, 0]", loaded.registers
+    return profile
 
 
 class _Stopwatch:

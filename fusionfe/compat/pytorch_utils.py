@@ -60,7 +60,7 @@ def get_device_properties() -> dict[str, Any]:
     """Of the current GPU."""
     index = torch.cuda.current_device()
     known, device = torch.cuda.get_device_properties(index), call("cuDeviceGet", index)
-    properties = {
+    properties: dict[str, Any] = {
         "name": known.name,
         "compute_capability_major": known.major,
         "compute_capability_minor": known.minor,

@@ -4,6 +4,7 @@ The real segmenter works on the core graph, where the user's calls are no longer
 list of records, each time after the longest run that the segmenter keeps in one piece.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,17 +27,6 @@ class Piece(NamedTuple):
     outputs: list[Ref]
 
 
-def _needed(program: Program, records: Sequence[Record], follow: Callable[[Record], bool]) -> list[Record]:
-    """`records` and, in program order, the producers that they need and that `follow` accepts."""
-    found, pending = {id(record) for record in records}, list(records)
-    while pending:
-        for producer in map(program.producer, refs_in(pending.pop().args)):
-            if id(producer) not in found and follow(producer):
-                found.add(id(producer))
-                pending.append(producer)
-    return [record for record in program.records if id(record) in found]
-
-
 class _Cutter:
     def __init__(self, program: Program, inputs: Sequence[Any], new: Callable[[], FusionDefinition]) -> None:
         self.program, self.new = program, new
@@ -48,7 +38,7 @@ class _Cutter:
         self.repeated = set(self.given)
         on_host = {r.results[0] for r in program.inputs if r.op == "define_tensor" and r.args[3]}
         self.work = []
-        for record in _needed(program, self.ending, lambda record: True):
+        for record in program.needed_by(self.ending):
             tensors = [ref for ref in refs_in(record.args) if program.type_of(ref).is_tensor]
             if tensors and on_host.issuperset(tensors):
                 on_host.update(record.results)
@@ -58,7 +48,7 @@ class _Cutter:
                 self.work.append(record)
 
     def closure(self, records: Sequence[Record]) -> list[Record]:
-        return _needed(self.program, records, lambda record: record.results[0] in self.repeated)
+        return self.program.needed_by(records, lambda record: record.results[0] in self.repeated)
 
     def piece(self, start: int, end: int) -> Piece:
         is_last = end == len(self.work)
@@ -121,7 +111,7 @@ def cut(program: Program, inputs: Sequence[Any], new: Callable[[], FusionDefinit
             middle = (fits + too_long) // 2
             fits, too_long = (middle, too_long) if cutter.is_one_segment(start, middle) else (fits, middle)
         ends.append(fits)
-    return [cutter.piece(start, end) for start, end in zip(ends, ends[1:]) if len(ends) > 2]  # noqa: RUF007
+    return [cutter.piece(start, end) for start, end in itertools.pairwise(ends) if len(ends) > 2]
 
 
 def run_pieces(

@@ -81,7 +81,8 @@ class _Translation:
         self.written: dict[Ref, Any] = {}  # nvFuser's graph is functional, so later reads take these.
 
     def run(self) -> None:
-        for record in self.program.records:
+        effects = [record for record in self.program.records if not record.results]
+        for record in self.program.needed_by([*self.program.inputs, *effects]):
             args = self.argument(record.args)
             if method := getattr(self, f"_{record.op}", None):
                 results = method(record, *args)
@@ -147,12 +148,19 @@ class _Translation:
         return self.ops.select(x, self.scalar(index), dim)
 
     def _topk(self, record: Record, x: Any, k: Any, *options: Any) -> Any:
-        return self.ops.topk(x, self.scalar(k), *options)
+        k = self.scalar(k) if isinstance(k, int) else self.ops.cast(k, self.data_types.Int)
+        return self.ops.topk(x, k, *options)
 
     def _strided_slice(self, record: Record, x: Any, starts: Any, ends: Any, steps: Sequence[Any]) -> Any:
         if any(step != 1 for step in record.args[3]):
             raise self.lacking(record, "slices with steps")
-        return self.ops.slice(x, list(map(self.scalar, starts)), list(map(self.scalar, ends)))
+
+        def bound(dim: int, entry: Any) -> Any:
+            """nvFuser counts only run-time bounds from the end."""
+            is_negative = isinstance(entry, int) and entry < 0
+            return self.ops.maximum(self.ops.add(x.size(dim), entry), 0) if is_negative else entry
+
+        return self.ops.slice(x, *([bound(*pair) for pair in enumerate(side)] for side in (starts, ends)))
 
     def _iota(self, record: Record, length: Any, start: Any, step: Any, dtype: Any) -> Any:
         """nvFuser wants the start and the step in the category of the dtype."""

@@ -193,7 +193,8 @@ class Evaluator:
     def reduce(self, record: Record) -> Sequence[Tensor]:
         op, (source, dims, *options), dtype = record.op, record.args, record.types[0].dtype
         x = self.load(source, dtype if op in ("sum", "prod") else None)
-        x = x.to(compute_dtype(x.dtype) if x.is_floating_point() or x.is_complex() else torch.int64)
+        exact = torch.float64 if op in ("var", "var_mean", "welford") else torch.int64
+        x = x.to(compute_dtype(x.dtype) if x.is_floating_point() or x.is_complex() else exact)
         rows = x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
         count = rows.shape[-1]
         if op in ("max", "min") and not count:

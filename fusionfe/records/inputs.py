@@ -38,7 +38,7 @@ class Outline(NamedTuple):
 def outlines(inputs: Sequence[Any]) -> list[Any]:
     """The inputs, with an `Outline` for each tensor."""
     return [
-        Outline(x.shape, x.stride(), x.dtype, x.device, x.storage_offset() % 16)
+        Outline(x.shape, x.stride(), x.dtype, x.device, int(x.storage_offset()) % 16)
         if isinstance(x, torch.Tensor)
         else x
         for x in inputs

@@ -248,6 +248,19 @@ class Program:
     def type_of(self, operand: Operand) -> Type:
         return operand.type if isinstance(operand, Const) else self._values[operand.index][1]
 
+    def needed_by(
+        self, records: Iterable[Record], follow: Callable[[Record], bool] = lambda record: True
+    ) -> list[Record]:
+        """`records` and the producers that they need, as far as `follow` accepts those, in program order."""
+        pending = list(records)
+        found = set(map(id, pending))
+        while pending:
+            for producer in map(self.producer, refs_in(pending.pop().args)):
+                if id(producer) not in found and follow(producer):
+                    found.add(id(producer))
+                    pending.append(producer)
+        return [record for record in self.records if id(record) in found]
+
     def error(self, record: Record, reason: str) -> RecordError:
         """The error to raise when `record` cannot run."""
         position = next(i for i, candidate in enumerate(self.records) if candidate is record)

@@ -134,7 +134,8 @@ class Recorder:
     # The ops that handles offer too
 
     def elementwise(self, op: str, args: tuple[Any, ...]) -> Any:
-        operands, types = [], []
+        operands: list[Operand] = []
+        types = []
         for arg in args:
             if not isinstance(arg, Val):
                 arg = constant(arg)
@@ -145,7 +146,8 @@ class Recorder:
         return self.record(op, tuple(operands), result_type(op, tuple(types)))
 
     def shape(self, x: Tensor) -> list[Scalar]:
-        return self.record_many("shape", (self.tensor(x),), (_INDEX,) * x.ndim)
+        args = (self.tensor(x),)
+        return self.record_many("shape", args, (_INDEX,) * x.ndim) if x.ndim else []
 
     def size(self, x: Tensor, dim: int) -> Scalar:
         return self.record("size", (self.tensor(x), wrap_dim(dim, x.ndim)), _INDEX)

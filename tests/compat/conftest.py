@@ -6,10 +6,14 @@ import fusionfe.compat
 
 
 @pytest.fixture
-def names(monkeypatch):
-    """nvFuser's module names stand for fusionfe, also if another test has imported the real one."""
+def no_names(monkeypatch):
+    """Another test may have imported the real nvFuser."""
     for name in [name for name in sys.modules if name.startswith("nvfuser")]:
         monkeypatch.delitem(sys.modules, name)
+
+
+@pytest.fixture
+def names(no_names):
     with fusionfe.compat.install():
         yield
 

@@ -29,6 +29,11 @@ def test_lru_cache(direct, device):
     assert cache.stats().endswith("\t1 -> 2 hits\nCache Lookups: 6\nCache Hits: 2\nHit Rate: 33.3333%\n")
 
 
+def test_validate_definition(direct):
+    assert plus(direct, 1).validate_definition() == (True, None)
+    assert direct.FusionDefinition().validate_definition()[1].startswith("Fusion does not exist!")
+
+
 def test_module_level_forms(direct, device):
     fusion = direct.Fusion()
     guard = direct.FusionGuard(fusion)

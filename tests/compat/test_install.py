@@ -14,6 +14,7 @@ import torch
 import fusionfe.compat
 from fusionfe.compat.__main__ import main
 from fusionfe.executor.runtime import emulator_available
+from tests.dsl.test_manual import MANUAL, code_of
 
 SCRIPTS = sorted((Path(__file__).parent / "scripts").glob("*.py"))
 MODULES = """nvfuser nvfuser._C nvfuser.pytorch_utils nvfuser.nvfuser_version nvfuser.benchmark_utils
@@ -56,8 +57,7 @@ def test_bad_command(arguments, capsys):
     assert "usage:" in capsys.readouterr().err
 
 
-def test_names_come_and_go(monkeypatch):
-    monkeypatch.delitem(sys.modules, "nvfuser_direct", raising=False)
+def test_names_come_and_go(no_names):
     path = list(sys.path)
     with fusionfe.compat.install():
         with fusionfe.compat.install():
@@ -90,7 +90,7 @@ def test_version(direct, nvfuser):
     found = direct.version()
     assert isinstance(found, str) and found is nvfuser.__version__
     assert found == "0.2.36" and found == "0.2.36.0+git7e04d26" and found != "0.2.3"
-    assert "0.2.4" < found < Version("0.10") and found > "0.2.36.dev1"  # noqa: SIM300
+    assert "0.2.4" < found < Version("0.10") and found > "0.2.36.dev1"
     assert found >= packaging.Version("0.2.34") and not found <= packaging.Version("0.2.34")
 
 
@@ -113,3 +113,8 @@ def test_what_is_unsupported_imports_and_raises_on_use(direct):
     ]:
         with pytest.raises(NotImplementedError, match=feature):
             use()
+
+
+def test_code_of_the_page_on_moving_over(names, device):
+    with torch.device(device):
+        exec(code_of(MANUAL.with_name("nvfuser.md")), {})

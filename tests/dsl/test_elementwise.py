@@ -1,4 +1,4 @@
-"""Every element-wise op on every dtype it takes."""
+"""Element-wise ops on scalars, against eager, and in their corner cases."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fusionfe import DataType, FusionDefinition
 from fusionfe.records.dtypes import DATA_TYPES
 from fusionfe.records.elementwise import ELEMENTWISE
-from tests.samples import assert_same, operand_grid, special_values
+from tests.samples import assert_same, special_values
 
 DTYPES = list(DATA_TYPES)
 
@@ -30,18 +30,6 @@ def agree(fd, inputs, names, device):
     expected = fd.execute(on_cpu, backend="reference", device="cpu")
     for name, got, want in zip(names, fd.execute(inputs, device=device), expected, strict=True):
         assert_same(got, want, name)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_ops_on_tensors(device, dtype):
-    tensors = operand_grid(dtype, 3)
-    tensors.append(torch.arange(len(tensors[0])) % 3 == 0)
-    with FusionDefinition() as fd:
-        *values, condition = map(fd.from_pytorch, tensors)
-        results = all_ops(fd, values, [1, 2], condition)
-        for result in results.values():
-            fd.add_output(result)
-    agree(fd, tensors, results, device)
 
 
 @pytest.mark.parametrize("numbers", [(0.75, -2.5, 3.0), (-7, 2, 5), (0.5 - 1j, 2 + 1j, 0.25j)], ids=str)

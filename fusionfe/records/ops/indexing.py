@@ -111,6 +111,15 @@ class IndexingOps(ReductionOps):
         dims[dim] = index.type.dims[0] if index.ndim else ONE
         return self._recorder.record("index_select", (*operands, dim), arg.type.with_dims(dims).dense())
 
+    @dsl_call
+    def select(self, arg: Tensor, index: SizeLike | Tensor, dim: int) -> Tensor:
+        """`arg` at `index` of `dim`, without that dim. It is a view, unless `index` is a 0-d tensor."""
+        x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim)
+        if isinstance(index, Tensor) and not index.ndim:
+            return self.squeeze(self.index_select(arg, index, dim), [dim])
+        type = arg.type.with_dims(arg.type.dims[:dim] + arg.type.dims[dim + 1 :])
+        return self._recorder.record("select", (x, self._recorder.size_entry(index, "index"), dim), type)
+
     def _gather_index(self, arg: Tensor, index: Tensor) -> Tensor:
         self._recorder.tensor(arg)
         self._recorder.tensor(index, "index")

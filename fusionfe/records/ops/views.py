@@ -13,7 +13,6 @@ from fusionfe.records.arguments import (
     flag,
     integers,
     sequence,
-    wrap_dim,
     wrap_dims,
 )
 from fusionfe.records.dtypes import DataType, to_data_type
@@ -226,10 +225,3 @@ class ViewOps(ElementwiseOps):
             is_known = dim.size != -1 and all(isinstance(bound, int) for bound in bounds)
             dims.append(Dim.made(slice_range(dim.size, *bounds)[1] if is_known else -1, dim.expanded))
         return self._recorder.record(op, (x, starts, ends, steps), arg.type.with_dims(dims))
-
-    @dsl_call
-    def select(self, arg: Tensor, index: SizeLike, dim: int) -> Tensor:
-        """The view at `index` of `dim`, without that dim."""
-        x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim)
-        type = arg.type.with_dims(arg.type.dims[:dim] + arg.type.dims[dim + 1 :])
-        return self._recorder.record("select", (x, self._recorder.size_entry(index, "index"), dim), type)
