@@ -54,7 +54,7 @@ def _try(seed, options):
         return False
 
     case = shrinking.shrink(case, simpler, fails, options.shrink)
-    text = "".join(traceback.format_exception(_root(errors[-1]), limit=-6))
+    text = "".join(traceback.format_exception(_root(errors[-1]), limit=-4, chain=False))
     return Counter(), "".join(f"# {line}\n" for line in text.splitlines()[-60:]) + case.script(
         options.backend
     )

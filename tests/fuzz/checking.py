@@ -113,6 +113,8 @@ def _check_call(program, executor, call, backend, device, seen):
     try:
         expected = oracle.run()
     except RecordError as refusal:
+        if "out of range" in refusal.reason:  # Only shrinking makes these, and a GPU reports them later.
+            return
         try:
             executor.run(inputs, backend, device)
         except RecordError:

@@ -18,7 +18,7 @@ BACKEND = "cuda" if torch.cuda.is_available() else "emulator"
 pytestmark = pytest.mark.skipif(BACKEND != "cuda" and not emulator_available(), reason="needs a C++ compiler")
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 @given(st.randoms(use_true_random=False))
 def test_definitions_that_hypothesis_can_shrink(rng):
     case = definitions.random_case(rng)

@@ -42,6 +42,13 @@ def test_an_index_that_is_padded_away_is_not_looked_at(device, check, fused):
     )
 
 
+def test_idle_threads_report_no_index(device, check, fused):
+    def define(fd, x):
+        fd.add_output(x - fd.ops.take_along_axis(x, fd.ops.argmax(x, [1], True), 1))
+
+    check(fused(define), lambda x: x - x.amax(1, True), lambda: torch.randn(3, 40, device=device))
+
+
 def _inference(x):
     with torch.inference_mode():
         return x.clone()

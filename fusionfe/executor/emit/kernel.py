@@ -68,7 +68,13 @@ class _Emitter:
         )
         self.side_sums = side_sums
         self.text = Text(_needs_wide_indices(geometry))
-        self.values = Values(self.text, geometry.frame, approximable(self.work.nest), geometry.states > 1)
+        self.values = Values(
+            self.text,
+            geometry.frame,
+            approximable(self.work.nest),
+            geometry.states > 1,
+            geometry.has_idle_threads,
+        )
         self.items = [Items(geometry, stretch) for stretch in geometry.stretches]
         self.workspaces: list[Buffer] = []
         self.sides = States(self.text, self.work.sides, per_lane=True) if self.work.sides else None

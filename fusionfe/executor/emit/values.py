@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -47,14 +47,13 @@ class Values:
     frame: Frame
     approximate: set[Expr]
     results_vary: bool  # Each lane has its own reduction results.
+    may_be_idle: bool  # Unless `active`, a thread's reduction results mean nothing.
     names: dict[Expr, str] = field(default_factory=dict)
     _varies: dict[Expr, bool] = field(default_factory=dict)
 
     def inner(self, frame: Frame | None = None) -> Values:
         varies = self._varies if frame is None else {}
-        return Values(
-            self.text, frame or self.frame, self.approximate, self.results_vary, dict(self.names), varies
-        )
+        return replace(self, frame=frame or self.frame, names=dict(self.names), _varies=varies)
 
     def varies(self, root: Expr) -> bool:
         """Whether lanes differ in it."""
@@ -205,7 +204,8 @@ class Values:
             return self.condition(e.mask)
         if isinstance(e, Clamped):
             flag = text.parameter(Service("index_flag"), "int*", "P", "index_flag")
-            arguments = f"{self.names[e.value]}, {text.size(e.extent)}, {self.condition(e.mask)}, {flag}"
+            used = ("active && " * self.may_be_idle + self.condition(e.mask)).removesuffix(" && true")
+            arguments = f"{self.names[e.value]}, {text.size(e.extent)}, {used}, {flag}"
             return f"checked_index<{text.index_type}>({arguments})"
         if isinstance(e, Parameter):
             return text.parameter(e, type, "d" if e.dtype.is_floating_point else "q", "scalar")
