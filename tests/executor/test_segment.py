@@ -78,6 +78,11 @@ def test_small_unrelated_updates_share_a_launch():
     assert len(explained(define, *(meta(dtype=torch.int64) for _ in range(20))).kernels) == 1
 
 
+def test_small_unrelated_sums_share_a_launch():
+    report = explained(lambda ops, x, y: [ops.sum(x, [0]), ops.sum(y, [0])], meta(16, 320), meta(16, 320))
+    assert len(report.kernels) == 1
+
+
 def test_a_returned_dropout_mask_is_drawn_once():
     def define(ops, x):
         keep = ops.rand_like(x) > 0.1

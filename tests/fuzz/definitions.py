@@ -254,9 +254,11 @@ def permute(b, x):
 
 @step(3, rank=2)
 def transposed_operand(b, x):
-    order = b.rng.sample(range(x.ndim), x.ndim)
+    order = list(range(x.ndim))
+    order.append(order.pop(b.rng.choice([x.ndim - 2, b.rng.randrange(x.ndim - 1)])))
     y = b.input([b.shape(x)[dim] for dim in order], x.type.dtype)
-    return b.ops.add(x, b.ops.permute(y, [order.index(dim) for dim in range(x.ndim)]))
+    total = b.ops.add(x, b.ops.permute(y, [order.index(dim) for dim in range(x.ndim)]))
+    return b.ops.segment_set(total) if b.chance(0.5) else total
 
 
 @step(6, rank=1)

@@ -30,22 +30,26 @@ class Segment:
     cuts: tuple[tuple[int, str], ...]  # earlier segments that share memory with it, and why they stay apart
 
 
+def _scattered_bytes(nest: Nest) -> int:
+    """Only a kernel without reductions can transpose its loads in tiles."""
+    direct = (a for a in nest.accesses if nest.reductions or isinstance(a, Store))
+    return sum(traffic(a) for a in direct if nest.is_transposed(a))
+
+
 def _cost(nest: Nest) -> int:
-    """Time, counted in bytes. Only a kernel without reductions can transpose its loads in tiles."""
-    scattered = [
-        a for a in nest.accesses if (nest.reductions or isinstance(a, Store)) and nest.is_transposed(a)
-    ]
-    return _LAUNCH_BYTES + nest.nbytes + (_SCATTER_PENALTY - 1) * sum(map(traffic, scattered))
+    """Time, counted in bytes. Sums both along and across rows take a second launch."""
+    launches = len({reduction.over for reduction in nest.reductions}) or 1
+    return launches * _LAUNCH_BYTES + nest.nbytes + (_SCATTER_PENALTY - 1) * _scattered_bytes(nest)
 
 
 def _footprint(step: Step) -> dict[object, int]:
-    """Bytes touched, by address. Small element-wise nests of one size are related too, by a launch."""
+    """Bytes touched, by address. Small nests of one size are related too: they can share a launch."""
     if isinstance(step, Call):
         return {memory_of(buffer): buffer.nbytes for buffer in (*reads(step), *writes(step))}
     stored = {memory_of(store.buffer): traffic(store) for store in step.stores}
     touched = stored | {memory_of(buffer): count for buffer, count in step.reads.items()}
-    if step.nbytes < _LAUNCH_BYTES and not step.reductions:
-        touched["size", points(step.axes)] = 0
+    if step.nbytes < _LAUNCH_BYTES:
+        touched[points(step.axes), frozenset(points(r.over) for r in step.reductions)] = 0
     return touched
 
 
@@ -153,7 +157,8 @@ class _Segmenter:
         if reason := self.unplannable(nest):
             raise Refusal(reason)
         if _cost(nest) >= _cost(a) + _cost(b):
-            raise Refusal("they walk memory in different orders")
+            is_scattered = _scattered_bytes(nest) > _scattered_bytes(a) + _scattered_bytes(b)
+            raise Refusal("they walk memory in different orders" if is_scattered else "it would save no time")
         return nest
 
     def run(self) -> list[Segment]:
