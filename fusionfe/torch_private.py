@@ -86,11 +86,6 @@ def flash_attention_backward(
 # Operators and symbolic numbers, for the front ends
 
 
-def is_view_op(op: Any) -> bool:
-    """Whether a result shares storage with an argument that the op leaves as it is."""
-    return bool(op.is_view) or str(op) == "prims.as_strided.default"  # Its schema claims a write.
-
-
 def has_out_argument(op: Any) -> bool:
     return any(argument.is_out for argument in op._schema.arguments)
 

@@ -96,6 +96,12 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
     return aten.index(x.reshape(-1), [index.contiguous()])
 
 
+@_decomposes(torch.ops.prims.as_strided.default)
+def _as_strided(x: Tensor, *layout: Any) -> Tensor:
+    """The prim's schema claims a write, and the cache of fake tensors forgets its offset."""
+    return x.as_strided(*layout)
+
+
 # Random ops are written with `rand_like`, which the partitioner knows not to repeat.
 
 

@@ -104,7 +104,7 @@ class Placement:
         ):
             return Place.NUMBER, None
         rule = rule_for(node.target)
-        if (rule and rule.is_view) or (is_op and torch_private.is_view_op(node.target)):
+        if (rule and rule.is_view) or _is_view_op(node):
             return Place.VIEW if self._is_fusable_view(node) else Place.OUTSIDE, None
         if not rule and not is_op:
             return Place.OUTSIDE, "it is not an ATen op"
@@ -247,6 +247,10 @@ def _has_tag(node: Node, tag: torch.Tag) -> bool:
     return tag in getattr(node.target, "tags", ())
 
 
+def _is_view_op(node: Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
+
+
 def _has_gaps(node: Node) -> bool:
     return not is_dense(traced(node))
 
@@ -278,7 +282,7 @@ def _can_overtake(node: Node, region: Region) -> bool:
         return True
     if not torch_private.is_op_overload(node.target):
         return False
-    if torch_private.is_view_op(node.target):
+    if _is_view_op(node):
         return True
     elsewhere = all(
         x.is_cpu and x.device != region.device for x in tensors_in([traced(node), _operands(node)])

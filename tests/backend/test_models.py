@@ -26,7 +26,10 @@ def small_resnet(small):
 
 
 @pytest.mark.parametrize("model", models.MODELS)
-def test_loss_follows_eager(model, device, compiled, left_to_aten, monkeypatch):
+def test_loss_follows_eager(model, backend, device, compiled, monkeypatch, request):
+    if backend == "reference":
+        pytest.skip("the emulator checks the same lowering")
+    left_to_aten = request.getfixturevalue("left_to_aten")
     left_to_aten.update(["mm", "bmm", "addmm", "convolution", "convolution_backward", "attention"])
     left_to_aten.add("embedding_dense_backward")
     monkeypatch.setitem(models.MODELS, "resnet50", (small_resnet, None))

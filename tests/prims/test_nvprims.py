@@ -97,13 +97,10 @@ def test_integer_division_truncates(device):
 )
 def test_as_strided_of_an_intermediate(device, check, layout):
     def fn(x):
-        return prims.as_strided(x.sin(), *layout) + 1
+        return [prims.as_strided(x.sin(), *layout) + 1 for _ in range(2)]  # The second comes from a cache.
 
-    check(
-        functools.partial(make_traced(fn), executor="strictly_nvfuser"),
-        fn,
-        lambda: torch.randn(6, 4, device=device).t(),
-    )
+    run = functools.partial(make_traced(fn), executor="strictly_nvfuser")
+    check(run, fn, lambda: torch.randn(6, 4, device=device).t())
 
 
 def norms(x, mean, var, weight):

@@ -12,7 +12,7 @@ from fusionfe.prims.traced import Size, is_dense, is_static, memory_order, shape
 from fusionfe.prims.values import Value, replaced
 
 # Views that are known by their strides alone; see `restrided`.
-BY_STRIDES = {"aten.as_strided", "aten.diagonal", "aten.unfold", "prims.as_strided"}
+BY_STRIDES = {"aten.as_strided", "aten.diagonal", "aten.unfold"}
 
 
 @rule(
