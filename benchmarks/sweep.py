@@ -25,7 +25,7 @@ import torch
 from fusionfe.executor.dispatch import Executor
 from fusionfe.executor.kernels import forcing
 from fusionfe.executor.plan.geometry import Geometry
-from fusionfe.executor.plan.heuristics import plans, widest_vector
+from fusionfe.executor.plan.heuristics import ALL, plans, widest_vector
 from fusionfe.executor.plan.plan import Infeasible, Plan
 from fusionfe.executor.plan.space import Space
 from fusionfe.executor.plan.work import Work
@@ -34,8 +34,7 @@ from fusionfe.ir.sizes import value_of
 
 from . import timing, workloads
 
-_ALL = 1024  # as many items as there are, or as fit
-_HINTS = {"load_hint": ("ONCE", "CACHED", "LAST_USE"), "store_hint": ("CACHED", "LAST_USE")}
+_HINTS = {"load_hint": ("CACHED", "LAST_USE"), "store_hint": ("CACHED", "LAST_USE")}
 
 
 def _forced(kernel: int, plan: Plan) -> Any:
@@ -70,7 +69,7 @@ def _random_plan(work: Work, default: Plan, target: Target, rng: random.Random) 
     if not work.over:
         return dataclasses.replace(plan, rounds=pick((1, 1, 2, 4)))
     if work.sides:
-        return dataclasses.replace(plan, in_shared=_ALL, stages=pick((2, 3, 4)), early=True)
+        return dataclasses.replace(plan, in_shared=ALL, stages=pick((2, 3, 4)), early=True)
     tiles = -(-value_of(space.group.extent) // (across * vector if columns else across))
     grid = max(target.sms * per_sm // tiles, 1)
     if len(work.sweeps) == 1:
@@ -78,9 +77,9 @@ def _random_plan(work: Work, default: Plan, target: Target, rng: random.Random) 
     item = vector * work.held_bytes
     if length * item <= 128 * along:
         return dataclasses.replace(
-            plan, **{pick(("in_registers",) * 2 + ("in_shared",)): _ALL}, early=pick((True, False))
+            plan, **{pick(("in_registers",) * 2 + ("in_shared",)): ALL}, early=pick((True, False))
         )
-    plan = dataclasses.replace(plan, in_shared=_ALL, in_registers=pick((0, 0, 64 // item, 128 // item)))
+    plan = dataclasses.replace(plan, in_shared=ALL, in_registers=pick((0, 0, 64 // item, 128 // item)))
     if rng.random() < 0.3:  # Resident blocks loop over the tiles, as few at once as fit on the chip.
         fitting = target.sms * target.shared_per_sm * pick((0.9, 0.9, 1.3, 2, 4)) / (length * across * item)
         teams = -(-tiles // math.ceil(tiles / max(fitting, 1)))
@@ -110,8 +109,8 @@ def _changed_plan(plan: Plan, rng: random.Random) -> Plan:
         {"vector": min(scaled(plan.vector), 8)},
         {"early": not plan.early},
         {"stages": int(not plan.stages)},
-        {"stages": stepped(plan.stages or 3, 2), "in_shared": _ALL, "in_registers": 0},
-        {"in_registers": max(min(plan.in_registers, 16) + (4 if up else -4), 0), "in_shared": _ALL},
+        {"stages": stepped(plan.stages or 3, 2), "in_shared": ALL, "in_registers": 0},
+        {"in_registers": max(min(plan.in_registers, 16) + (4 if up else -4), 0), "in_shared": ALL},
         {"split": scaled(plan.split), "blocks_per_sm": scaled(plan.blocks_per_sm)},
         {"across": scaled(plan.across), "along": scaled(plan.along, not up), "split": scaled(plan.split)},
         {"across": scaled(plan.across), "along": scaled(plan.along, not up)},

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -109,18 +108,12 @@ class Items:
                 if copies:
                     text.line(f"copy_pack_async(&{place}, {scope.address(load, scope.varies(load))});")
                 else:
-                    text.line(f"{place} = {scope.load_pack(load, self._hint(load, is_last=True))};")
+                    text.line(f"{place} = {scope.load_pack(load)};")
         if copies and self.geometry.plan.stages < 2:
             # Copies arrive in batches, so that work on the first overlaps with the flight of the others.
             text.line(f"if ((i + 1) % {self._batch} == 0 || i == {count - 1}) commit_copies();")
             self.in_flight = -(-count // self._batch)
         self.filled.update(loads)
-
-    def _hint(self, load: Load, is_last: bool) -> str:
-        work = self.geometry.work
-        if load not in work.large or Counter(e.buffer for e in work.nest.loads)[load.buffer] > 1:
-            return "CACHED"
-        return self.geometry.plan.load_hint if is_last else "KEEP"
 
     @contextmanager
     def each(
@@ -203,8 +196,9 @@ class Items:
         with loop as scope:
             for load, array in arrays.items():
                 if load not in scattered:
-                    is_last = load not in later or self.stretch.home != "memory"
-                    text.line(f"{array}[{slot}] = {scope.load_pack(load, self._hint(load, is_last))};")
+                    again = self.stretch.home == "memory" and not later and len(self.geometry.work.sweeps) > 1
+                    hint = self.geometry.plan.load_hint if again else "CACHED"
+                    text.line(f"{array}[{slot}] = {scope.load_pack(load, hint)};")
                     scope.names[load] = scope.lane_of(load, f"{array}[{slot}]")
             if scattered:
                 with scope.lanes(scattered) as lane:

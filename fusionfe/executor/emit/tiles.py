@@ -42,7 +42,7 @@ def stage_tiles(geometry: Geometry, outer: Values) -> dict[Expr, str]:
         )
         text.line(f"const Tile<{element}, {plan.across}, {plan.vector}, {down}> {tile}{{{memory}}};")
         text.line(f"Pack<{element}, {down}> {loaded}[{count}];")
-        fetch = f"{loaded}[n] = {scope.load_pack(load, plan.load_hint)};"
+        fetch = f"{loaded}[n] = {scope.load_pack(load)};"
         put = f"{tile}.put(p % {runs} * {down}, p / {runs}, {loaded}[n]);"
         limits = f"c < {text.size(space.group.extent)} && r < {text.size(space.element.extent // down)}"
         for statement in (fetch, put):

@@ -131,9 +131,6 @@ class Values:
         self.compute(load.operands)
         form = self.form(load)
         width = self.pack_width(load)
-        # These use only part of each sector that they touch, and count on L1 for the rest.
-        if form != Form.ALIGNED or width * load.dtype.itemsize > 16:
-            hint = "CACHED"
         function = _hinted("load_unaligned" if form == Form.UNALIGNED else "load_pack", width, hint)
         return self._masked(
             load, f"{function}({self.address(load, form != Form.SCALAR)})", self.pack_type(load)

@@ -86,8 +86,7 @@ template <int BYTES, Hint HINT = CACHED> DEV Bits<BYTES> load_bits(const void* p
   Bits<BYTES> r;
   if constexpr (HINT == CACHED) r = *static_cast<const Bits<BYTES>*>(p);
   else if constexpr (HINT == LAST_USE) { LOAD_AS("ld.global.cs") }
-  else if constexpr (HINT == COHERENT) { LOAD_AS("ld.global.cg") }
-  else { LOAD_AS("ld.global.L1::no_allocate") }
+  else { LOAD_AS("ld.global.cg") }
   return r;
 }
 #undef LOAD_AS
@@ -120,7 +119,7 @@ template <int PENDING> DEV void wait_copies() { asm volatile("cp.async.wait_grou
 DEV void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
 template <int BYTES> DEV void copy_async(void* shared, const void* global) {
-  *static_cast<Bits<BYTES>*>(shared) = load_bits<BYTES, ONCE>(global);
+  *static_cast<Bits<BYTES>*>(shared) = load_bits<BYTES>(global);
 }
 DEV void commit_copies() {}
 template <int PENDING> DEV void wait_copies() {}

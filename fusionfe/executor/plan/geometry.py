@@ -31,14 +31,20 @@ class Stretch:
     is_edge: bool = False
 
 
-def bucket(size: Size) -> int:
-    """The size if it is literal. Else a bound within a factor of 1.5, which guards keep true."""
+def bucket(size: Size, coarse: bool = False) -> int:
+    """The size if it is literal. Else a bound that guards keep within a factor of 1.5, or of 2 if `coarse`."""
     if not isinstance(size, Sym):
         return size
-    high = 1 << max(size.value - 1, 0).bit_length()
-    low, high = (high // 2, high * 3 // 4) if 4 * size.value <= 3 * high else (high * 3 // 4, high)
-    assert low < size <= high or size.value == 0
-    return high
+    bound = 1
+    while size > bound:
+        bound = (
+            2 * bound
+            if coarse or bound == 1
+            else bound * 3 // 2
+            if bound.bit_count() == 1
+            else bound * 4 // 3
+        )
+    return bound
 
 
 def aligned_vector(space: Space, widest: int) -> int:
@@ -120,7 +126,9 @@ class Geometry:
         self.stretches = [Stretch("registers", 0, 1, is_edge=True)] if self.peel is not None else []
         done = 0
         if work.held or work.sides or plan.stages:
-            most = bucket(items)
+            most = plan.in_registers + plan.in_shared
+            if isinstance(items, int) or not most // 2 < items <= most:
+                most = bucket(items)
             for home, wish in (
                 ("registers", plan.in_registers),
                 ("shared", min(plan.in_shared, self.room())),
