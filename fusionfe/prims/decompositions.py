@@ -17,7 +17,7 @@ Table = dict[Any, Callable[..., Any]]
 # torch's decompositions are used for these, beside those that it calls core.
 _ALSO = """
     _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
-    _fused_rms_norm _log_softmax batch_norm_backward cauchy diagonal_scatter dist elu exponential gelu
+    _fused_rms_norm _log_softmax batch_norm_backward cauchy dist elu exponential gelu
     geometric hardtanh lcm ldexp leaky_relu linalg_vector_norm log_normal narrow_copy normal permute_copy
     round rrelu_with_noise_backward unbind_copy view_copy
 """
