@@ -98,7 +98,7 @@ Loaded = list[tuple[Launch, LoadedKernel]]
 
 
 def load_best(nests: Sequence[Nest], runtime: Runtime, target: Target) -> list[Loaded]:
-    """Compiles all nests' first plans together, then the next plans of those that spill or cannot be resident."""
+    """Compiles all first plans together, then the next plans of those that spill or cannot be resident."""
     pending = {number: candidates(nest, target) for number, nest in enumerate(nests)}
     best: dict[int, tuple[int, Loaded]] = {}
     while tried := {

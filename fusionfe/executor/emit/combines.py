@@ -132,9 +132,8 @@ def combine(states: States, geometry: Geometry, is_last: bool) -> Buffer | None:
         text.line(f"publish<{shape}>({totals}, {partials}, part);")
         if is_last:
             # Barriers leave a counter's top bit set, so tickets have counters of their own.
-            text.line(
-                f"if (!comes_last<{plan.split}>({counters} + {COUNTERS // 2} + tile, {places['ticket']})) return;"
-            )
+            counter = f"{counters} + {COUNTERS // 2} + tile"
+            text.line(f"if (!comes_last<{plan.split}>({counter}, {places['ticket']})) return;")
         else:
             text.line(f"grid_barrier<{plan.split}>({counters} + tile, part);")
         text.line(f"collect<{shape}>({totals}, {partials});")

@@ -116,13 +116,10 @@ class Items:
         self.filled.update(loads)
 
     @contextmanager
-    def each(
-        self, outer: Values, roots: Sequence[Expr], later: set[Expr], backwards: bool
-    ) -> Iterator[Values]:
-        """The scope of each item in turn, with the large loads under `roots` done in batches ahead of it.
-
-        `later` is what later sweeps use.
-        """
+    def each(self, outer: Values, number: int) -> Iterator[Values]:
+        """The scope of each item of a sweep in turn, with the large loads done in batches ahead of it."""
+        sweeps = self.geometry.work.sweeps
+        roots, is_last = sweeps[number].roots, number == len(sweeps) - 1
         geometry, text, count = self.geometry, outer.text, self.stretch.count
         exprs = [
             e for e in walk(roots, lambda e: e in self.filled or e in outer.names) if e not in outer.names
@@ -153,17 +150,20 @@ class Items:
                     text.line(afterwards)
 
         size, index = text.size(count), text.index_type
-        if backwards and self.stretch.home == "memory":
+        if number % 2 and self.stretch.home == "memory":
             loop = f"for ({index} start = ({size} - 1) / {batch} * {batch}; start >= 0; start -= {batch})"
         else:
             loop = f"for ({index} start = 0; start < {size}; start += {batch})"
         with text.block("" if whole else f"{'UNROLL' if unrolled else 'NO_UNROLL'} {loop}"):
-            names = self._load_batch(outer, loads, later, batch, slot, batched())
+            hint = (
+                geometry.plan.load_hint if number and is_last and self.stretch.home == "memory" else "CACHED"
+            )
+            names = self._load_batch(outer, loads, hint, batch, slot, batched())
             if in_flight == 1:
                 text.line("wait_copies<0>();")
             elif in_flight:
                 text.line(f"wait_copies_up_to<{min(in_flight - 1, 7)}>({in_flight - 1} - start / {batch});")
-            with batched("" if later else self.afterwards) as scope:
+            with batched(self.afterwards if is_last else "") as scope:
                 scope.names |= names
                 for e in exprs:
                     if e in self.filled:
@@ -178,7 +178,7 @@ class Items:
         self,
         outer: Values,
         loads: list[Load],
-        later: set[Expr],
+        hint: str,
         batch: int,
         slot: str,
         loop: AbstractContextManager[Values],
@@ -196,8 +196,6 @@ class Items:
         with loop as scope:
             for load, array in arrays.items():
                 if load not in scattered:
-                    again = self.stretch.home == "memory" and not later and len(self.geometry.work.sweeps) > 1
-                    hint = self.geometry.plan.load_hint if again else "CACHED"
                     text.line(f"{array}[{slot}] = {scope.load_pack(load, hint)};")
                     scope.names[load] = scope.lane_of(load, f"{array}[{slot}]")
             if scattered:
@@ -208,7 +206,7 @@ class Items:
 
     @contextmanager
     def saving(self, scope: Values, values: Sequence[Expr]) -> Iterator[list[tuple[Expr, str]]]:
-        """Gives the element that the loop over lanes must assign for each value, and then puts the packs away."""
+        """Gives the element that the loop over lanes must assign for each value, then puts the packs away."""
         text = scope.text
         arrays = {e: text.fresh("y") for e in values}
         for e, array in arrays.items():

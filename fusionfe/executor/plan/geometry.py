@@ -32,7 +32,7 @@ class Stretch:
 
 
 def bucket(size: Size, coarse: bool = False) -> int:
-    """The size if it is literal. Else a bound that guards keep within a factor of 1.5, or of 2 if `coarse`."""
+    """The size if it is literal, else a bound that guards keep within a factor of 1.5, or 2 if `coarse`."""
     if not isinstance(size, Sym):
         return size
     bound = 1

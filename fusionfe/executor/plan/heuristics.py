@@ -123,7 +123,7 @@ def _elementwise(work: Work, columns: Space | None, target: Target) -> Iterator[
             rounds = 2 if columns.element.extent * columns.group.extent >= target.sms << 17 else 1
             yield Plan(True, widest, 256 // across or 1, across, batch=_batch(work, widest), rounds=rounds)
     # Anything from 128 to 512 threads with 32 to 64 bytes in flight is within 1% on large tensors.
-    # Small ones want more blocks: cross-entropy backward, 16x151936, takes 6.2 with one item and 6.9 with four.
+    # Small ones want more blocks: cross-entropy backward, 16x151936, takes 6.2 with one item, 6.9 with four.
     rows = Space(work, columns=False)
     vector = _row_packs(rows)[0]
     many = rows.group.extent * rows.element.extent >= 4096 * target.sms * vector
@@ -232,7 +232,7 @@ def _resident_rows(space: Space, target: Target) -> Iterator[Plan]:
     item, batch = _item_bytes(work, vector), _batch(work, vector)
     row_bytes, chip = packs * vector * work.held_bytes, target.sms * target.shared_per_sm
 
-    # Three blocks of 256 threads an SM overlap each other's phases: softmax on 32768 and 131072 is at the floor.
+    # Three blocks of 256 threads an SM overlap their phases: softmax on 32768 and 131072 is at the floor.
     per_block = target.shared_per_sm // 3.5
     split = _power_above(row_bytes / per_block)
     per_sm = _clamp(target.shared_per_sm // (row_bytes // split + 2048), 2, 4)

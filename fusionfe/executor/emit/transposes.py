@@ -1,4 +1,4 @@
-"""Emits the staging of transposed operands, which are read along their own fastest axis into shared memory."""
+"""Emits the staging of transposed operands: they are read along their fastest axis into shared memory."""
 
 from fusionfe.executor.emit.values import Values
 from fusionfe.executor.plan.geometry import Geometry
