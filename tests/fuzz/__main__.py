@@ -119,12 +119,15 @@ def main():
     parser.add_argument("--workers", type=int, default=1, help="processes")
     parser.add_argument("--shrink", type=float, default=30, help="seconds to spend on shrinking a failure")
     parser.add_argument("--patience", type=float, default=300, help="seconds after which a case has hung")
+    parser.add_argument("--failures", type=int, default=10, help="stop after so many")
     options = parser.parse_args()
     total = Counter(cases=0, failures=0)
     for seed, seen, report in _campaign(options):
         total.update(seen, cases=1, failures=int(report is not None))
         if report:
             print(f"# ---- seed {seed}\n{report}", flush=True)
+        if total["failures"] == options.failures:
+            break
         if total["cases"] % 100 == 0:
             print(f"# {total['cases']} cases, {total['failures']} failures", flush=True)
     print("# " + ", ".join(f"{name} {count}" for name, count in total.items()))

@@ -9,7 +9,7 @@ import torch
 
 from fusionfe.executor import signature
 from fusionfe.executor.dispatch import Executor, runtime_for
-from fusionfe.executor.emit import kernel
+from fusionfe.executor.emit import thread
 from fusionfe.executor.kernels import candidates, forcing
 from fusionfe.executor.plan.heuristics import plans
 from fusionfe.executor.plan.plan import Infeasible
@@ -30,7 +30,7 @@ def check(case, backend="emulator"):
     executor = Executor(program, target, watch=lambda steps: _counted(steps, seen))
     with (
         mock.patch.object(signature, "LITERAL_SHAPES", case.literal_shapes),
-        mock.patch.object(kernel, "_INT_LIMIT", 0 if is_wide else kernel._INT_LIMIT),
+        mock.patch.object(thread, "_INT_LIMIT", 0 if is_wide else thread._INT_LIMIT),
         forcing(lambda work, default: _choose(work, target, rng) if case.plans else None),
     ):
         for number, call in enumerate(case.calls):
