@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.dsl.test_manual import code_of
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -14,3 +16,7 @@ def test_the_demo_runs_and_says_where():
     assert done.returncode == 0, done.stderr
     assert "unning" in done.stdout.splitlines()[0]
     assert "__global__" in done.stdout and "match eager" in done.stdout
+
+
+def test_the_readme_runs():
+    exec(code_of(ROOT / "README.md"), {})

@@ -68,3 +68,11 @@ def test_definition_for_nvfuser_with_the_channel_last(workload, monkeypatch):
     monkeypatch.setitem(sys.modules, "nvfuser_direct", fusionfe)
     inputs = workload.inputs("cpu")
     Checker(workload, inputs).check(implementations.prepare("nvfuser", workload, inputs))
+
+
+@pytest.mark.parametrize("workload", MAIN, ids=lambda workload: workload.name)
+def test_main_workloads_are_fused_whole(workload):
+    fd, inputs = workload.fusion("meta")
+    report = fd.explain(inputs, "h100")
+    assert not report.library_calls
+    assert len(report.segments) == 1 and len(report.kernels) <= 2

@@ -165,7 +165,9 @@ def _streaming_columns(space: Space, target: Target) -> Iterator[Plan]:
     along = _clamp(_power_below(rows / batch), max(WARP // across, 1), max(256 // across, 1))
     # Exactly one wave of blocks: that GELU backward takes 104 with 528 of 256 threads, 121 with 240 of 512.
     wave = target.sms * (_THREADS_PER_SM // 256) // -(-packs // across)
-    split = _clamp(min(wave, rows // (along * batch * 2)), 1, 2 * target.sms)
+    split = max(min(wave, rows // (along * batch * 2)), 1)
+    if split > 64 and across <= 256:  # One block adds up all the partial results, so there must be few.
+        along, split = _THREADS_PER_SM // across, split // 4
     yield _full(Plan(True, vector, along, across, split, batch=batch))
 
 
@@ -228,7 +230,7 @@ def _resident_rows(space: Space, target: Target) -> Iterator[Plan]:
         yield plan
     work = space.work
     vector, length, _ = _row_packs(space)
-    packs, rows = _capped(length, 1 << 24), _capped(space.group.extent, 16 * target.sms)
+    packs, rows = _capped(length, 1 << 24), _capped(space.group.extent, 32 * target.sms)
     item, batch = _item_bytes(work, vector), _batch(work, vector)
     row_bytes, chip = packs * vector * work.held_bytes, target.sms * target.shared_per_sm
 
@@ -316,6 +318,8 @@ def _both_ways(space: Space, target: Target) -> Iterator[Plan]:
     # The same: 104 with one block an SM, 107 with two. On 8192x5120: 89 and 93.
     row_bytes = along * across * items * sum(e.dtype.itemsize * vector for e in work.large_loads)
     per_sm = _clamp(math.ceil((32 << 10) / (3 * max(row_bytes, 1))), 1, max(512 // (along * across), 1))
+    if per_sm > 1 and space.group.extent < 8 * across * target.sms:
+        per_sm = 1  # On 512x1600: 11.1, and 12.3 with two.
     plan = Plan(False, vector, along, across, split, split > 1, batch=items, blocks_per_sm=per_sm, early=True)
     if all(load.dtype.itemsize * vector >= 4 for load in work.large_loads):  # They can be copied ahead.
         for stages in (4, 3, 2) if row_bytes < 32 << 10 else (3, 2):
