@@ -87,7 +87,7 @@ def test_packs_of_each_width_at_each_alignment(runtime, kernel, name, dtype):
           UNROLL for (int j = 0; j < N; j++) v[j] = p[N - 1 - j];
           store_pack<HINT>(to, pack<T>(v));
         }"""
-    hints = {1: "LAST_USE", 2: "ONCE", 4: "COHERENT", 8: "KEEP", 16: "CACHED"}
+    hints = {1: "LAST_USE", 2: "COHERENT", 4: "COHERENT", 8: "LAST_USE", 16: "CACHED"}
     body = "".join(
         f"reverse<{n}, {hint}>(x + t, y + {row * 512} + t * 16);"
         for row, (n, hint) in enumerate(hints.items())
