@@ -1,7 +1,7 @@
 """A fusion compiler for PyTorch."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
 from fusionfe import backend
 from fusionfe.definition import FusionDefinition
@@ -18,13 +18,16 @@ __all__ = [
     "Scalar",
     "Tensor",
     "compute_tensor_descriptor",
+    "differentiable",
     "stats",
 ]
 
 backend.register()
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     if name == "prims":  # Loaded on first use, as it imports torch's tracing machinery.
         return importlib.import_module("fusionfe.prims")
+    if name == "differentiable":
+        return importlib.import_module("fusionfe.backend.definitions").differentiable
     raise AttributeError(f"module 'fusionfe' has no attribute {name!r}")

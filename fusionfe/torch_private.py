@@ -274,3 +274,39 @@ def compiled_function_of(node: Any) -> Any:
 def keep_saved_tensors(compiled_function: Any) -> None:
     """Says that the backward overwrites no saved tensor, without which AOTAutograd refuses `retain_graph`."""
     compiled_function.metadata.bw_donated_idxs = []
+
+
+def has_hidden_results(compiled_function: Any) -> bool:
+    """Whether it returns more than the graph does: new values of inputs, or the bases of views."""
+    metadata = compiled_function.metadata
+    return bool(metadata.num_mutated_inp_runtime_indices or metadata.num_intermediate_bases)
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """A count of the writes to a tensor, which inference tensors do not have."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def wanted_gradients(node: Any) -> list[bool]:
+    """For each tensor argument of an `autograd.Function`, whether the running backward uses its gradient."""
+
+    def is_wanted(earlier: Any) -> bool:
+        try:
+            return earlier is not None and torch._C._will_engine_execute_node(earlier)
+        except RuntimeError:  # It refuses the very leaves that `autograd.grad` was asked for.
+            return True
+
+    return [is_wanted(earlier) for earlier, _ in node.next_functions]
+
+
+def is_higher_order_op(op: object) -> bool:
+    """Such an op holds a graph: a checkpointed region, a condition, or a user's `autograd.Function`."""
+    return isinstance(op, torch._ops.HigherOrderOperator)
+
+
+def is_wrapper_subclass(value: object) -> bool:
+    return hasattr(value, "__tensor_flatten__")

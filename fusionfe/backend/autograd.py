@@ -6,50 +6,60 @@ from typing import Any
 import torch
 
 from fusionfe import torch_private
+from fusionfe.backend.replay import Replay, refusal
 
 
-def with_checked_backward(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """`compiled`, whose backward allows `retain_graph` and refuses `create_graph`."""
+def with_full_backward(compiled: Callable[..., Any], replay: Replay) -> Callable[..., Any]:
+    """`compiled`, whose backward allows `retain_graph` and `create_graph`."""
     is_adjusted = False
 
     def run(*args: Any) -> Any:
         nonlocal is_adjusted
-        if is_adjusted:
+        if is_adjusted and replay.obstacle:
             return compiled(*args)
+        call = None if replay.obstacle else replay.before_forward(args)
         first_serial = torch_private.next_autograd_serial()
         results = compiled(*args)
         # A mutated argument may be the only way to the function.
-        tensors = [
-            x for x in torch_private.pytree().tree_leaves((results, args)) if isinstance(x, torch.Tensor)
-        ]
-        if function := _find_function([x.grad_fn for x in tensors], first_serial):
-            _adjust(function)
-            is_adjusted = True
+        if node := _find_node(results, first_serial) or _find_node(args, first_serial):
+            if not is_adjusted:
+                _adjust(torch_private.compiled_function_of(node), replay)
+                is_adjusted = True
+            node.fusionfe_call = None if replay.obstacle else call
         return results
 
     return run
 
 
-def _find_function(nodes: list[Any], first_serial: int) -> Any:
-    seen = set()
+def _find_node(values: Any, first_serial: int) -> Any:
+    nodes, seen = [x.grad_fn for x in values if isinstance(x, torch.Tensor)], set()
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen and torch_private.autograd_serial(node) >= first_serial:
-            if function := torch_private.compiled_function_of(node):
-                return function
+            if torch_private.compiled_function_of(node):
+                return node
             seen.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
     return None
 
 
-def _adjust(function: Any) -> None:
-    backward = function.backward
+def _adjust(function: Any, replay: Replay) -> None:
+    first_order = function.backward
+    replayed = torch.compiler.disable(replay.gradients)
+    if not replay.obstacle and torch_private.has_hidden_results(function):
+        replay.obstacle = "it updates an input that needs a gradient, or returns several views of one tensor"
 
-    def first_order_backward(*args: Any) -> Any:
+    def backward(node: Any, *grads: Any) -> Any:
+        call = getattr(node, "fusionfe_call", None)
+        if not torch_private.backward_keeps_graph():
+            node.fusionfe_call = None
+        if not torch.is_grad_enabled():
+            return first_order(node, *grads)
         # AOTAutograd would sometimes raise later, and sometimes drop the second-order term.
-        if torch.is_grad_enabled():
-            raise RuntimeError("create_graph=True is not supported through torch.compile(backend='fusionfe')")
-        return backward(*args)
+        if call is None:
+            raise refusal(replay.obstacle or "an earlier backward without retain_graph=True has freed it")
+        is_boxed = len(grads) == 1 and isinstance(grads[0], list)  # from torch 2.13 on
+        return tuple(replayed(call, torch_private.wanted_gradients(node), grads[0] if is_boxed else grads))
 
-    function.backward = staticmethod(first_order_backward)
+    function.backward = staticmethod(backward)
     torch_private.keep_saved_tensors(function)

@@ -8,9 +8,10 @@ from torch.fx import GraphModule
 
 from fusionfe import torch_private
 from fusionfe.backend.attention import simplify_attention
-from fusionfe.backend.autograd import with_checked_backward
+from fusionfe.backend.autograd import with_full_backward
 from fusionfe.backend.overlap import guarded_on_overlap
 from fusionfe.backend.partition import partition
+from fusionfe.backend.replay import Replay
 from fusionfe.backend.rewrites import speed_up
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import lower
@@ -38,12 +39,13 @@ def _trace(
 ) -> tuple[Callable[..., Any], Sequence[int]]:
     """The compiled function, and the positions of the arguments that it may write to."""
     written: Sequence[int] = range(len(inputs))
-    has_backward = False
+    forward: GraphModule | None = None  # if there is a backward
 
     def compile_half(kind: str, half: GraphModule, _: Any) -> Any:
-        nonlocal written, has_backward
-        has_backward |= kind == "forward"
-        if kind == "inference":
+        nonlocal written, forward
+        if kind == "forward":
+            forward = half
+        elif kind == "inference":
             speed_up(half.graph)
         flags = torch_private.written_inputs() if kind != "backward" else None
         # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
@@ -61,4 +63,6 @@ def _trace(
         partition_fn=partition,
         decompositions=decompositions(),
     )
-    return with_checked_backward(compiled) if has_backward else compiled, written
+    if forward is not None:
+        compiled = with_full_backward(compiled, Replay(module, forward, written))
+    return compiled, written

@@ -88,7 +88,7 @@ class Evaluator:
             if value is ref and (dest.shape, dest.dtype) == (x.shape, x.dtype):
                 return dest
         # A view of an updated input stands for the values from before the update.
-        return x.clone() if any(_may_overlap(x, dest) for _, dest in updates) else x
+        return x.clone() if any(may_overlap(x, dest) for _, dest in updates) else x
 
     def write(self, dest: Tensor, source: Tensor) -> None:
         if overlaps_itself(dest.shape, dest.stride()):
@@ -257,23 +257,29 @@ class Evaluator:
         return _bits(self.load(source)).triu(self.shapes.value(diagonal)).view(dtype)
 
     def gather(self, dtype: torch.dtype, shape: Sequence[int], source: Ref, index: Ref, dim: int) -> Tensor:
-        return _look_up(self.load(source), self.load(index, torch.int64), dim)
+        return self.look_up(self.load(source), self.load(index, torch.int64), dim)
 
     def take_along_axis(
         self, dtype: torch.dtype, shape: Sequence[int], source: Ref, index: Ref, dim: int
     ) -> Tensor:
         x = self.load(source).expand(*shape[:dim], -1, *shape[dim + 1 :])
-        return _look_up(x, self.load(index, torch.int64).expand(shape), dim)
+        return self.look_up(x, self.load(index, torch.int64).expand(shape), dim)
 
     def index_select(
         self, dtype: torch.dtype, shape: Sequence[int], source: Ref, index: Ref, dim: int
     ) -> Tensor:
         along_dim = self.load(index, torch.int64).reshape(shape[dim], *[1] * (len(shape) - dim - 1))
-        return _look_up(self.load(source), along_dim.expand(shape), dim)
+        return self.look_up(self.load(source), along_dim.expand(shape), dim)
 
     def embedding_fwd(self, dtype: torch.dtype, shape: Sequence[int], index: Ref, weight: Ref) -> Tensor:
         rows = self.load(index, torch.int64).flatten()[:, None].expand(-1, shape[-1])
-        return _look_up(self.load(weight), rows, 0).reshape(shape)
+        return self.look_up(self.load(weight), rows, 0).reshape(shape)
+
+    def look_up(self, x: Tensor, index: Tensor, dim: int) -> Tensor:
+        wrong = index[(index < 0) | (index >= x.shape[dim])]
+        if wrong.numel():
+            raise RuntimeError(f"index {wrong[0].item()} is out of range for a dim of size {x.shape[dim]}")
+        return _bits(x).gather(dim, index).view(x.dtype)
 
 
 def _scalar(value: Any, dtype: torch.dtype) -> Tensor:
@@ -283,13 +289,6 @@ def _scalar(value: Any, dtype: torch.dtype) -> Tensor:
 def _bits(x: Tensor) -> Tensor:
     """x in a dtype that torch can move around, which it cannot always do with float8 and uint64."""
     return x.view(_INTEGERS[x.itemsize]) if x.itemsize == 1 or x.dtype is torch.uint64 else x
-
-
-def _look_up(x: Tensor, index: Tensor, dim: int) -> Tensor:
-    wrong = index[(index < 0) | (index >= x.shape[dim])]
-    if wrong.numel():
-        raise RuntimeError(f"index {wrong[0].item()} is out of range for a dim of size {x.shape[dim]}")
-    return _bits(x).gather(dim, index).view(x.dtype)
 
 
 def _order(x: Tensor) -> list[int]:
@@ -305,7 +304,7 @@ def _common_order(operands: Sequence[Tensor], rank: int) -> list[int]:
     return complete_order(leaders[0] if len(leaders) == 1 else (), rank)
 
 
-def _may_overlap(a: Tensor, b: Tensor) -> bool:
+def may_overlap(a: Tensor, b: Tensor) -> bool:
     def end(x: Tensor) -> int:
         return x.data_ptr() + x.itemsize * (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride())))
 

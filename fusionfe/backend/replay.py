@@ -1,0 +1,221 @@
+"""The backward of a compiled graph under `create_graph=True`.
+
+AOTAutograd's backward reads saved values that have no history, so its results cannot be differentiated.
+This one derives Dynamo's graph instead, from the graph's inputs, which every forward therefore holds on to.
+"""
+
+import contextlib
+import copy
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fusionfe import torch_private
+from fusionfe.backend.derivatives import Differentiable, Tensors
+from fusionfe.prims.decompositions import decompositions
+from fusionfe.prims.program import Program, lower
+from fusionfe.prims.traced import op_name, tensors_in, traced
+
+_NUMBERS_KEPT = 16
+# For each norm, the argument that tells it to ignore the running statistics that it updates.
+_NORMS = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
+
+
+def refusal(reason: str) -> RuntimeError:
+    return RuntimeError(f"create_graph=True is not supported for this compiled graph: {reason}")
+
+
+class Call(NamedTuple):
+    """What one run of the forward leaves behind."""
+
+    args: list[Any]
+    versions: list[int | None]
+    random_states: list[Tensor] | None
+
+
+class Replay:
+    def __init__(self, module: GraphModule, forward: GraphModule, written: Sequence[int]) -> None:
+        """`module` is Dynamo's graph, and `forward` is AOTAutograd's, which updates the `written` inputs."""
+        self._module, self._forward, self._written = module, forward, frozenset(written)
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        self._draws = _draws_in(forward)
+        self._devices = list({x.device for node in self._draws for x in tensors_in(traced(node))})
+        kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+        self._function = functools.lru_cache(_NUMBERS_KEPT)(self._specialise)
+        self.obstacle = self._find_obstacle()
+
+    def before_forward(self, args: Sequence[Any]) -> Call:
+        # Aliases, as a later `x += result` would tie x and the result's graph into a cycle that leaks.
+        held, tracked = list(args), []
+        versions: list[int | None] = [None] * len(args)
+        for position, x in enumerate(args):
+            if isinstance(x, Tensor) and position not in self._written:
+                versions[position] = torch_private.version_of(x)
+                if not x.requires_grad:
+                    held[position] = x.detach()
+                elif not x.is_leaf:
+                    tracked.append(position)
+        for position, alias in zip(tracked, tracked and _Aliases.apply(*(args[i] for i in tracked))):
+            held[position] = alias
+        is_capturing = any(device.type == "cuda" for device in self._devices) and torch_private.is_capturing()
+        return Call(held, versions, None if is_capturing else list(map(_random_state, self._devices)))
+
+    def gradients(self, call: Call, wanted: Sequence[bool], grads: Tensors) -> Tensors:
+        """`wanted` is for each tensor among the arguments, and the result for each argument."""
+        positions = [i for i, x in enumerate(call.args) if isinstance(x, Tensor)]
+        for i in positions:
+            if i not in self._written and torch_private.version_of(call.args[i]) != call.versions[i]:
+                raise refusal(
+                    f"its input {self._inputs[i].name} has been modified in place since the forward"
+                )
+        numbers = {i: x for i, x in enumerate(call.args) if not isinstance(x, Tensor)}
+        numbers |= {i: call.args[i].item() for i in positions if _is_wrapped_number(self._inputs[i])}
+        args = [x.clone() if i in self._written else x for i, x in enumerate(call.args)]
+        draws = self._draw_again(args, call.random_states) if self._draws else []
+        function = self._function(tuple(numbers.items()))
+        found = function.gradients(
+            [args[i] for i in positions] + draws, [*wanted, *[False] * len(draws)], grads
+        )
+        by_position = dict(zip(positions, found))
+        return [by_position.get(i) for i in range(len(args))]
+
+    def _find_obstacle(self) -> str | None:
+        for node in self._module.graph.nodes:
+            if torch_private.is_higher_order_op(node.target) or node.op == "call_module":
+                return f"it calls {getattr(node.target, '__name__', node.target)}"
+        if len(self._inputs) != len(self._forward.graph.find_nodes(op="placeholder")):
+            return "some of its inputs overlap or are tensor subclasses"
+        if any(torch_private.is_wrapper_subclass(node.meta.get("example_value")) for node in self._inputs):
+            return "some of its inputs are tensor subclasses"
+        for position in self._written:
+            if not _is_only_a_statistic(self._inputs[position]):
+                return f"it updates its input {self._inputs[position].name} in place"
+        for node in self._draws:
+            if not isinstance(traced(node), Tensor) or torch_private.mutates_arguments(node.target):
+                return f"the random values of {op_name(node)} cannot be drawn again"
+        return None
+
+    def _draw_again(self, args: Sequence[Any], states: list[Tensor] | None) -> list[Tensor]:
+        if states is None:
+            raise refusal("it draws random values while a CUDA graph is being captured")
+        present = list(map(_random_state, self._devices))
+        try:
+            _set_random_states(self._devices, states)
+            with torch.no_grad(), torch_private.without_autocast():
+                return list(self._forward_with_draws(list(args))[-len(self._draws) :])
+        finally:
+            _set_random_states(self._devices, present)
+
+    @functools.cached_property
+    def _forward_with_draws(self) -> Program:
+        """All results stay, so that the graph is cut as before and each draw gets the same numbers."""
+        module = GraphModule(self._forward, copy.deepcopy(self._forward.graph))
+        (output,) = module.graph.find_nodes(op="output")
+        output.args = ((*output.all_input_nodes, *_draws_in(module)),)
+        return lower(module, "forward")
+
+    def _specialise(self, numbers: tuple[tuple[int, Any], ...]) -> Differentiable:
+        return Differentiable(functools.partial(self._evaluate, dict(numbers)), self._trace)
+
+    def _evaluate(self, numbers: dict[int, Any], tensors: Tensors) -> Tensors:
+        remaining, args = iter(tensors), []
+        for position, node in enumerate(self._inputs):
+            if position not in numbers:
+                args.append(next(remaining).clone() if position in self._written else next(remaining))
+            elif _is_wrapped_number(node):
+                next(remaining)
+                args.append(SimpleNamespace(item=functools.partial(numbers.get, position)))
+            else:
+                args.append(numbers[position])
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The other kernels have one derivative only.
+            for kind, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            return [y if isinstance(y, Tensor) else None for y in self._module(*args)]
+
+    def _trace(self, function: Callable[..., Tensors], tensors: Tensors) -> GraphModule:
+        """Each random op gives way to the argument that holds what it drew in the forward."""
+        first = sum(isinstance(traced(x), Tensor) for x in self._forward.graph.find_nodes(op="placeholder"))
+        pending: list[tuple[Node, Tensor]] = []
+
+        def with_draws(*fakes: Tensor) -> Tensors:
+            pending[:] = zip(self._draws, fakes[first:])
+            return function(*fakes)
+
+        def drawn(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+            if pending:
+                (node, values), like = pending.pop(0), args[0]
+                shape = like.shape if isinstance(like, Tensor) else like
+                if node.target is op and (not isinstance(shape, Sequence) or tuple(shape) == values.shape):
+                    return values.clone()
+            raise refusal(f"the random values of {op} cannot be drawn again")
+
+        table = decompositions() | {x.target: functools.partial(drawn, x.target) for x in self._draws}
+        module = torch_private.trace_on_fakes(with_draws, tensors, table)
+        if unmatched := [node for node, _ in pending] + _draws_in(module):
+            raise refusal(f"the random values of {op_name(unmatched[0])} cannot be drawn again")
+        return module
+
+
+class _Aliases(torch.autograd.Function):
+    """Tensors that keep their present history when the originals get a new one."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads
+
+
+def _draws_in(module: GraphModule) -> list[Node]:
+    """Attention is tagged as random. If it does drop out, its replay has a draw too many, and is refused."""
+    return [
+        node
+        for node in module.graph.nodes
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        and "attention" not in op_name(node)
+    ]
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _set_random_states(devices: Sequence[torch.device], states: Sequence[Tensor]) -> None:
+    for device, state in zip(devices, states):
+        if device.type == "cuda":
+            torch.cuda.set_rng_state(state, device)
+        else:
+            torch.set_rng_state(state)
+
+
+def _is_wrapped_number(node: Node) -> bool:
+    """Dynamo passes a Python float that varies as a 0-d tensor."""
+    is_tensor = isinstance(node.meta.get("example_value"), Tensor)
+    return is_tensor and {(user.op, user.target) for user in node.users} == {("call_method", "item")}
+
+
+def _is_only_a_statistic(node: Node) -> bool:
+    """Whether no result depends on a written input, whose old value is then not needed."""
+    for user in node.users:
+        if user.target in _NORMS:
+            named = inspect.signature(user.target).bind(*user.args, **user.kwargs).arguments
+            others = [x for name, x in named.items() if name not in ("running_mean", "running_var")]
+            if named.get(_NORMS[user.target]) is not True or any(x is node for x in others):
+                return False
+        elif user.target not in ("add_", operator.iadd) or user.args[0] is not node or user.users:
+            return False
+    return True
