@@ -68,7 +68,15 @@ def _tidy(module: GraphModule) -> None:
             node.target = operator.attrgetter(str(node.target).replace("_.", "."))(torch.ops)
         elif op_name(node) == "aten._assert_tensor_metadata":  # Tracing has checked it.
             module.graph.erase_node(node)
+        elif op_name(node) == "aten.lift_fresh_copy" and _is_number_for_the_gpu(node):
+            node.replace_all_uses_with(node.args[0])  # Nothing can change the constant, so it needs no copy.
     module.graph.eliminate_dead_code()
+
+
+def _is_number_for_the_gpu(node: Node) -> bool:
+    """`x[0] = 3` on a CUDA tensor is traced with the 3 in a 0-d CPU tensor."""
+    value, results = node.meta["val"], [user.meta.get("val") for user in node.users]
+    return value.is_cpu and not value.ndim and all(getattr(x, "is_cuda", False) for x in results)
 
 
 def _changes_a_given_tensor(node: Node) -> bool:
