@@ -78,6 +78,21 @@ def _select_scatter(out: Result, x: Value, part: Value, dim: int, index: Size) -
     return chosen.where(part.to(out.dtype).unsqueeze(dim % x.ndim), x)
 
 
+@rule("aten.diagonal_scatter")
+def _diagonal_scatter(
+    out: Result, x: Value, part: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Value:
+    if same(part.shape[-1], 0):
+        return x
+    dim1, dim2 = dim1 % x.ndim, dim2 % x.ndim
+    # The diagonal starts at 0 in one of the two dims. It lies along that one, repeated along the other.
+    along, other = (dim1, dim2) if offset >= 0 else (dim2, dim1)
+    line = part.to(out.dtype).pad({part.ndim - 1: (0, x.shape[along] - part.shape[-1])}).unsqueeze(part.ndim)
+    order = [*(dim for dim in range(x.ndim) if dim not in (dim1, dim2)), along, other]
+    chosen = (_positions(x, dim2) - _positions(x, dim1)).eq(offset)
+    return chosen.where(line.permute([order.index(dim) for dim in range(x.ndim)]), x)
+
+
 def _leaves_some(
     x: torch.Tensor, source: torch.Tensor, size: Any, strides: Any, offset: Any = None
 ) -> str | None:
