@@ -66,11 +66,12 @@ def _launches(work: Work, plan: Plan, target: Target) -> list[Launch]:
     return [emit(geometry, partials), *next(candidates(_finishing_nest(geometry, partials), target))]
 
 
-def _relaxed(preferred: Iterable[Plan]) -> Iterator[Plan]:
-    """Each plan, and then the same with all the registers that a block can have."""
+def _relaxed(preferred: Iterable[Plan], is_resident: bool) -> Iterator[Plan]:
+    """Each plan, and then the same with twice the registers for a block."""
     for plan in preferred:
         yield plan
-        if plan.blocks_per_sm > 1:
+        fixed_grid = plan.split > 1 and not plan.cluster and not plan.stages and is_resident
+        if plan.blocks_per_sm > 1 and not fixed_grid:  # Half as many blocks could not all be resident.
             yield replace(plan, blocks_per_sm=plan.blocks_per_sm // 2)
 
 
@@ -81,7 +82,7 @@ def candidates(nest: Nest, target: Target) -> Iterator[list[Launch]]:
     if chooser and (forced := chooser(work, next(plans(work, target)))):
         yield _launches(work, forced, target)
         return
-    for plan in _relaxed(plans(work, target)):
+    for plan in _relaxed(plans(work, target), len(work.sweeps) > 1):
         try:
             yield _launches(work, plan, target)
         except Infeasible:

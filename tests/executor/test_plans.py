@@ -426,3 +426,10 @@ def test_online_softmax_keeps_infinities_and_nan(kernel_device, plan):
     with first_kernel(plan):
         (y,) = Executor(recorded(softmax, inputs).program).run(inputs, None, None)
     torch.testing.assert_close(y.cpu(), x.softmax(1), equal_nan=True)
+
+
+def test_a_tall_narrow_reduction_with_a_large_state_fills_the_device():
+    x = torch.empty(1 << 22, 40, dtype=torch.float16, device="meta")
+    fd = recorded(lambda fd, x: [fd.add_output(op(x, [0])) for op in (fd.ops.argmax, fd.ops.argmin)], [x])
+    (kernel,) = fd.explain([x], "h100").kernels
+    assert kernel.blocks >= 128

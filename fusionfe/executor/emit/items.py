@@ -95,7 +95,8 @@ class Items:
     def fetch(self, outer: Values, loads: Sequence[Expr]) -> None:
         """Starts all these loads, for all items."""
         if loads:
-            with outer.text.block(f"UNROLL for (int i = 0; i < {self.stretch.count}; i++)"):
+            long = self.in_registers.isdisjoint(loads) and self.stretch.count > 2 * _MOST_UNROLLED
+            with outer.text.block(f"{'NO_' * long}UNROLL for (int i = 0; i < {self.stretch.count}; i++)"):
                 self.fetch_item(outer, loads)
 
     def fetch_item(self, outer: Values, loads: Sequence[Expr]) -> None:

@@ -162,7 +162,6 @@ DEV u32 load_acquire(const u32* p) {
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(r) : "l"(p) : "memory");
   return r;
 }
-DEV void memory_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // Hides a value from the optimiser, at no cost.
 DEV void opaque(u32& x) { asm volatile("" : "+r"(x)); }

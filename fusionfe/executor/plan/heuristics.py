@@ -54,7 +54,7 @@ def _full(plan: Plan) -> Plan:
 
 
 def widest_vector(work: Work) -> int:
-    """16 bytes of the widest dtype that carries a fair share of the traffic."""
+    """16 bytes, and at most 8 elements, of the widest dtype that carries a fair share of the traffic."""
     accesses = work.large or work.nest.accesses
     total = sum(map(traffic, accesses))
     shares: dict[int, int] = {}
@@ -167,7 +167,7 @@ def _streaming_columns(space: Space, target: Target) -> Iterator[Plan]:
     wave = target.sms * (_THREADS_PER_SM // 256) // -(-packs // across)
     split = max(min(wave, rows // (along * batch * 2)), 1)
     if split > 64 and across <= 256:  # One block adds up all the partial results, so there must be few.
-        along, split = _THREADS_PER_SM // across, split // 4
+        yield _full(Plan(True, vector, _THREADS_PER_SM // across, across, split // 4, batch=batch))
     yield _full(Plan(True, vector, along, across, split, batch=batch))
 
 
@@ -247,7 +247,9 @@ def _resident_rows(space: Space, target: Target) -> Iterator[Plan]:
     # Few rows are split further. Batch norm, NCHW 8x24x113x113: 11.5 in 10 parts of 512, 18 in 8 of 256.
     spread = min(2 * target.sms // rows, packs // (plan.along * 4))
     if max(split, spread) > min(target.max_cluster, 8):
-        grid = Plan(False, vector, 512, batch=min(batch, 2), blocks_per_sm=3)
+        grid = Plan(
+            False, vector, 512, batch=min(batch, 2), blocks_per_sm=min(3, target.threads_per_sm // 512)
+        )
         if (
             rows * row_bytes <= 1.4 * chip
         ):  # With registers, one wave: softmax on 16x1048576 takes 26, not 28.

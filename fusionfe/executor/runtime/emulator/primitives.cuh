@@ -80,6 +80,5 @@ DEV u32 load_acquire(const u32* p) {
   emulator::machine->spin();
   return load_bits<4>(p);
 }
-DEV void memory_fence() {}
 
 DEV void opaque(u32&) {}
