@@ -127,4 +127,4 @@ def test_portable_fibers(emulator):
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_the_seed"]
     compiler = os.environ.get("CXX", "c++") + " -DPORTABLE_FIBERS"
     result = subprocess.run(command, env={**os.environ, "CXX": compiler}, capture_output=True, text=True)
-    assert "1 passed" in result.stdout, result.stdout
+    assert result.returncode == 0 and result.stdout.startswith("."), result.stdout
