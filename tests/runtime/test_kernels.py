@@ -152,7 +152,7 @@ def test_pipelined_copies_through_all_of_shared_memory(runtime, kernel):
         }}
         wait_copies<1>();
         store_pack(y + 8 * t, slots[t]);
-        wait_all_copies();
+        commit_copies(); wait_copies<0>();
         __syncthreads();
         store_pack(y + 512 + 8 * (63 - t), slots[127 - t]);"""
     [loaded] = runtime.load([kernel("const float* x, float* y", body, shared_bytes=size)])

@@ -116,14 +116,12 @@ template <int BYTES> DEV void copy_async(void* shared, const void* global) {
 DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Returns once no more than the PENDING latest committed groups are in flight.
 template <int PENDING> DEV void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
-DEV void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
 template <int BYTES> DEV void copy_async(void* shared, const void* global) {
   *static_cast<Bits<BYTES>*>(shared) = load_bits<BYTES>(global);
 }
 DEV void commit_copies() {}
 template <int PENDING> DEV void wait_copies() {}
-DEV void wait_all_copies() {}
 #endif
 
 // Clusters. Whole warps arrive and wait together, and each arrival needs its wait before the next.

@@ -87,7 +87,6 @@ class Context:
             shared_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             # Only the data-centre chips go beyond the portable size.
             max_cluster=1 if major < 9 else 16 if major in (9, 10) else 8,
-            l2_bytes=attribute("L2_CACHE_SIZE"),
             bandwidth=0.91 * peak or 2e11,  # Some integrated GPUs report no memory clock.
         )
 

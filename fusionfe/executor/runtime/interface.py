@@ -23,7 +23,6 @@ class Target:
     shared_per_sm: int  # bytes; the driver takes 1 KB of them for each resident block
     shared_per_block: int  # bytes, after opting in
     max_cluster: int  # 1 without clusters
-    l2_bytes: int
     bandwidth: float  # bytes a second
 
 

@@ -14,7 +14,6 @@ _H100 = Target(
     shared_per_sm=228 << 10,
     shared_per_block=227 << 10,
     max_cluster=16,
-    l2_bytes=50 << 20,
     bandwidth=3.06e12,  # That of a measured copy. The other cards' are 90% of their data sheets'.
 )
 _A100 = replace(
@@ -25,10 +24,9 @@ _A100 = replace(
     shared_per_sm=164 << 10,
     shared_per_block=163 << 10,
     max_cluster=1,
-    l2_bytes=40 << 20,
     bandwidth=1.83e12,
 )
-_B200 = replace(_H100, name="b200", arch=100, sms=148, l2_bytes=126 << 20, bandwidth=7.2e12)
+_B200 = replace(_H100, name="b200", arch=100, sms=148, bandwidth=7.2e12)
 # So small that tensors which the emulator runs quickly reach every plan.
 _TINY = replace(
     _H100,
@@ -38,7 +36,6 @@ _TINY = replace(
     shared_per_sm=17 << 10,
     shared_per_block=16 << 10,
     max_cluster=4,
-    l2_bytes=64 << 10,
     bandwidth=1e10,
 )
 _TARGETS = (_A100, _H100, _B200, _TINY)

@@ -57,7 +57,6 @@ template <int BYTES> DEV void copy_async(void* shared, const void* global) {
 }
 DEV void commit_copies() { emulator::machine->commit_copies(); }
 template <int PENDING> DEV void wait_copies() { emulator::machine->wait_copies(PENDING); }
-DEV void wait_all_copies() { commit_copies(); wait_copies<0>(); }
 
 DEV void cluster_arrive() { emulator::machine->cluster_arrive(); }
 DEV void cluster_wait() { emulator::machine->cluster_wait(); }
