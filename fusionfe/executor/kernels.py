@@ -11,8 +11,7 @@ from dataclasses import replace
 from fusionfe.executor.emit import Launch, emit
 from fusionfe.executor.nest import Nest
 from fusionfe.executor.plan.geometry import Geometry
-from fusionfe.executor.plan.heuristics import plans
-from fusionfe.executor.plan.online import with_online_softmax
+from fusionfe.executor.plan.heuristics import plans, work_of
 from fusionfe.executor.plan.plan import Infeasible, Plan
 from fusionfe.executor.plan.space import Space
 from fusionfe.executor.plan.work import Work
@@ -77,7 +76,7 @@ def _relaxed(preferred: Iterable[Plan], is_resident: bool) -> Iterator[Plan]:
 
 def candidates(nest: Nest, target: Target) -> Iterator[list[Launch]]:
     """The launches of each feasible plan, best first."""
-    work = Work(with_online_softmax(nest))
+    work = work_of(nest)
     chooser = _chooser.get()
     if chooser and (forced := chooser(work, next(plans(work, target)))):
         yield _launches(work, forced, target)

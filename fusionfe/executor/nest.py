@@ -12,6 +12,9 @@ from fusionfe.ir.index import Axis, Index
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import value_of
 
+LAUNCH_BYTES = 8 << 20
+"""A launch costs about as much time as moving this."""
+
 # Rough instruction counts. All other ops count as one.
 _LONG_OPS = "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh pow erf erfc erfinv erfcinv lgamma"
 _MEDIUM_OPS = "div truediv reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p tanh sigmoid silu"
@@ -47,10 +50,12 @@ def stride(access: Access, axis: Axis) -> int:
     return abs(access.offset.evaluate({axis: 1}) - access.offset.evaluate({}))
 
 
-def memory_order(axes: Sequence[Axis], accesses: Iterable[Access]) -> tuple[Axis, ...]:
-    """Outermost first. Heavier accesses decide first, and a scattered store costs more than a load."""
+def memory_order(
+    axes: Sequence[Axis], accesses: Iterable[Access], store_weight: float = 1
+) -> tuple[Axis, ...]:
+    """Outermost first. Heavier accesses decide first."""
     order: list[Axis] = []
-    for access in sorted(accesses, key=lambda a: -traffic(a) * (3 if isinstance(a, Store) else 2)):
+    for access in sorted(accesses, key=lambda a: -traffic(a) * (store_weight if isinstance(a, Store) else 1)):
         if len(order) == len(axes):
             break
         steps = {axis: stride(access, axis) for axis in axes}
@@ -88,7 +93,8 @@ class Nest:
 
     @cached_property
     def order(self) -> tuple[Axis, ...]:
-        return memory_order(self.axes, self.accesses)
+        """A scattered store costs more than a load, and far more than one that goes through a tile."""
+        return memory_order(self.axes, self.accesses, store_weight=1.5 if self.reductions else 32)
 
     @cached_property
     def reads(self) -> dict[Buffer, int]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusionfe import torch_private
 from fusionfe.executor import philox
 from fusionfe.records.dtypes import compute_dtype, convert_number, convert_tensor, extremes
 from fusionfe.records.elementwise import ELEMENTWISE, evaluate, signature
@@ -32,7 +33,7 @@ def run_reference(program: Program, inputs: Sequence[Any], device: torch.device)
     """Runs `program` on inputs that `check_inputs` has accepted. If it raises, they are as they were."""
     evaluator = Evaluator(program, inputs, device)
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), torch_private.without_autocast():
             return evaluator.run()
     except BaseException:
         for dest, old in reversed(evaluator.overwritten):

@@ -433,3 +433,14 @@ def test_a_tall_narrow_reduction_with_a_large_state_fills_the_device():
     fd = recorded(lambda fd, x: [fd.add_output(op(x, [0])) for op in (fd.ops.argmax, fd.ops.argmin)], [x])
     (kernel,) = fd.explain([x], "h100").kernels
     assert kernel.blocks >= 128
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_argmax_takes_the_first_of_equals_in_a_pack(kernel_device, transposed):
+    x = torch.randint(3, (40, 32, 3)).to(BF16)
+    x[::4, 5, 1:] = x[::4, 6, 0] = torch.nan
+    inputs = [(x.mT if transposed else x).to(kernel_device)]
+    fd = recorded(lambda fd, x: fd.add_output(fd.ops.argmax(x, [1, 2])), inputs)
+    with first_kernel(rows(8, 4, 8)):
+        (found,) = Executor(fd.program).run(inputs, None, None)
+    assert torch.equal(found.cpu(), inputs[0].cpu().flatten(1).argmax(1))

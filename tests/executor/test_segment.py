@@ -184,3 +184,29 @@ def test_a_symbolic_size_that_is_one(device, check, fused):
     run = fused(lambda fd, x: fd.add_output(-fd.ops.slice(x, [1, 0], [99, 99])))
     for rows in (5, 6, 7, 2, 3):
         check(run, lambda x: -x[1:], lambda: torch.randn(rows, 9, device=device)[:, :8])
+
+
+def entropy(ops, x):
+    p = softmax(ops, x)
+    return [ops.sum(p * ops.log(p))]
+
+
+def test_a_total_over_normalised_rows_reads_them_once():
+    x = meta(ROWS, WIDTH)
+    assert explained(entropy, x).nbytes == x.nbytes + 2 * 4 * ROWS + 4
+
+
+@pytest.mark.parametrize("name", ["sum", "max"])
+def test_a_total_taken_row_by_row(device, check, fused, monkeypatch, name):
+    monkeypatch.setattr("fusionfe.executor.segment.inline.LAUNCH_BYTES", 0)
+    run = fused(lambda fd, x: fd.add_output(getattr(fd.ops, name)(softmax(fd.ops, x) * x, [1, 2])))
+    total = torch.sum if name == "sum" else torch.amax
+    check(run, lambda x: total(x.softmax(2) * x, (1, 2)), lambda: torch.randn(3, 5, 40, device=device))
+
+
+def test_a_narrowing_transposition_goes_through_a_tile():
+    def define(ops, x):
+        return [ops.stride_order(ops.cast(x, DataType.BFloat16), [0, 1])]
+
+    (kernel,) = explained(define, meta(ROWS, WIDTH)).kernels
+    assert "Tiled transpose" in kernel.plan

@@ -59,7 +59,17 @@ template <class Op, class T> struct Extreme {
   T value = Op::template identity<T>();
   i64 index = highest<i64>();
   template <int N> DEV void add(const T (&x)[N], const i64 (&at)[N]) {
-    UNROLL for (int k = 0; k < N; k++) merge({x[k], at[k]});
+    // Indices nearly always rise within a pack, and then its own extreme is found without comparing them.
+    bool rising = true;
+    UNROLL for (int k = 1; k < N; k++) rising &= at[k - 1] < at[k];
+    if (rising) {
+      const T best = fold<Op, N>(x);
+      i64 first = at[N - 1];
+      UNROLL for (int k = N - 2; k >= 0; k--) first = x[k] == best || x[k] != x[k] ? at[k] : first;
+      merge({best, first});
+    } else {
+      UNROLL for (int k = 0; k < N; k++) merge({x[k], at[k]});
+    }
   }
   DEV void merge(const Extreme& other) {
     const bool nan = other.value != other.value, tie = other.value == value || (nan && value != value);

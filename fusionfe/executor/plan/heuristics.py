@@ -13,12 +13,13 @@ from dataclasses import replace
 
 from fusionfe.executor.nest import Nest, points, traffic
 from fusionfe.executor.plan.geometry import WARP, Geometry, aligned_vector, bucket, peeled_start
+from fusionfe.executor.plan.online import with_online_softmax
 from fusionfe.executor.plan.plan import Infeasible, Plan
 from fusionfe.executor.plan.space import Space
 from fusionfe.executor.plan.work import Work, held_dtype
 from fusionfe.executor.runtime.interface import Target
 from fusionfe.ir.layout import VECTOR_BYTES
-from fusionfe.ir.sizes import Size
+from fusionfe.ir.sizes import Size, product
 
 ALL = 1024  # As a count of items: as many as there are, or as fit.
 
@@ -125,10 +126,14 @@ def _elementwise(work: Work, columns: Space | None, target: Target) -> Iterator[
     # Anything from 128 to 512 threads with 32 to 64 bytes in flight is within 1% on large tensors.
     # Small ones want more blocks: cross-entropy backward, 16x151936, takes 6.2 with one item, 6.9 with four.
     rows = Space(work, columns=False)
-    vector = _row_packs(rows)[0]
+    vector, packs, _ = _row_packs(rows)
     many = rows.group.extent * rows.element.extent >= 4096 * target.sms * vector
     batch = _batch(work, vector) if many else 1 + 3 * (vector == 1)
-    yield _full(Plan(False, vector, 512 if many and batch == 1 else 256, batch=batch))
+    along = 512 if many and batch == 1 else 256
+    if rows.kept:  # Blocks share out each ragged row evenly, so that few threads are idle.
+        packs = _capped(packs, 16 * along * batch)
+        along = max(_team(packs / (batch * -(-packs // (along * batch)))), 2 * WARP)
+    yield _full(Plan(False, vector, along, batch=batch))
 
 
 def _streaming_rows(space: Space, target: Target) -> Iterator[Plan]:
@@ -344,6 +349,15 @@ def _columns(work: Work) -> Space | None:
         return None
     folds = math.lcm(columns.fold, vector) <= 64 * vector and aligned_vector(columns, vector) == vector
     return columns if columns.fold == 1 or (folds and not _is_tiny(columns)) else None
+
+
+def work_of(nest: Nest) -> Work:
+    """With softmax in one sweep, unless its rows are short and held anyway: then rescaling costs more."""
+    online = with_online_softmax(nest)
+    work = Work(online)
+    if online is not nest and len(work.sweeps) > 1 and product(axis.extent for axis in work.over) <= 256:
+        return Work(nest)
+    return work
 
 
 def plans(work: Work, target: Target) -> Iterator[Plan]:

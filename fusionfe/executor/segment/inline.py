@@ -1,11 +1,11 @@
 """Turns each anchor and each effect into a nest of its own, by inlining down to the anchors below it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from fusionfe.executor.nest import Nest, Store, memory_order
+from fusionfe.executor.nest import LAUNCH_BYTES, Nest, Store, memory_order, points
 from fusionfe.executor.segment.anchors import choose_anchors
 from fusionfe.ir.dag import post_order
 from fusionfe.ir.expr import Clamped, Expr, Field, Holds, Load, Mask, Op, Reduced, literal, rewrite, walk
@@ -26,6 +26,7 @@ from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import exact_quotient, value_of
 
 _Element = tuple[Node, tuple[Index, ...], Mask]
+_SHORTEST_ROW = 16
 
 
 @dataclass
@@ -122,6 +123,32 @@ def _affine_split(nest: Nest) -> Nest | None:
     return None
 
 
+def _in_two_steps(nest: Nest, totals: set[Buffer]) -> list[Nest]:
+    """A reduction over many rows that uses each row's own total first reduces each row.
+
+    That step can join the kernel that makes the totals, as a loss joins its softmax.
+    """
+    if not nest.reductions or nest.nbytes < LAUNCH_BYTES:
+        return [nest]
+    (state,), store = nest.reductions, nest.stores[0]
+    missing = (frozenset(nest.axes) - load.axes for load in nest.loads if load.buffer in totals)
+    row = next((axes for axes in missing if axes < state.over and points(axes) >= _SHORTEST_ROW), None)
+    if row is None or state.kind not in ("sum", "prod", "max", "min"):
+        return [nest]
+    assert isinstance(store.buffer, Stored)
+    rest = tuple(axis for axis in nest.order if axis not in row)
+    buffer = Stored(state.dtype, Layout.dense(tuple(axis.extent for axis in rest)), store.buffer.source)
+    place = offset(map(at, rest), buffer.layout.strides)
+
+    def total(value: Expr, over: frozenset[Axis]) -> Expr:
+        return Field(state.dtype, Reduced(state.dtype, state.kind, (value,), over), "value")
+
+    first = Nest(nest.axes, (Store(buffer, place, total(state.inputs[0], row)),))
+    value = total(Load(state.dtype, buffer, place, ()), state.over - row)
+    own = [Axis(axis.extent) for axis in rest]
+    return [first, Nest(rest, (replace(store, value=value),)).rewritten(own, dict(zip(rest, map(at, own))))]
+
+
 def initial_steps(graph: Graph) -> list[Nest | Call]:
     """In an order in which they could run."""
     effects = [e for e in graph.effects if isinstance(e, Call) or e.layout.numel != 0]
@@ -137,6 +164,7 @@ def initial_steps(graph: Graph) -> list[Nest | Call]:
     inliner = _Inliner()
     steps: list[Nest | Call] = []
     filled: set[Buffer] = set()
+    totals: set[Buffer] = set()  # of reductions
 
     def add(node: Node, targets: Sequence[Buffer | Node]) -> Nest:
         shape = node.inputs[0].shape if isinstance(node, Reduce) else node.shape
@@ -153,7 +181,8 @@ def initial_steps(graph: Graph) -> list[Nest | Call]:
         else:
             values = [inliner.element(node, index)]
         nest = _nest(axes, kept, list(zip(values, targets)))
-        steps.append(nest)
+        steps.extend(_in_two_steps(nest, totals))
+        totals.update(store.buffer for store in nest.stores if nest.reductions)
         filled.update(store.buffer for store in nest.stores)
         return nest
 

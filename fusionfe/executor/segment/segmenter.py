@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fusionfe.executor.nest import Nest, Store, points, traffic
+from fusionfe.executor.nest import LAUNCH_BYTES, Nest, Store, points, traffic
 from fusionfe.executor.segment.anchors import COSTLY
 from fusionfe.executor.segment.hazards import Step, protect, races, reads, version, writes
 from fusionfe.executor.segment.inline import initial_steps
@@ -16,7 +16,6 @@ from fusionfe.executor.segment.order import Group, arrange, between, contract
 from fusionfe.ir.graph import Argument, Call, Graph, Stored, Write
 from fusionfe.ir.layout import Buffer
 
-_LAUNCH_BYTES = 8 << 20  # A launch costs about as much time as moving this.
 _SCATTER_PENALTY = 4
 _MOST_BUFFERS = 64
 _MOST_EXPRESSIONS = 800
@@ -39,7 +38,7 @@ def _scattered_bytes(nest: Nest) -> int:
 def _cost(nest: Nest) -> int:
     """Time, counted in bytes. Sums both along and across rows take a second launch."""
     launches = len({reduction.over for reduction in nest.reductions}) or 1
-    return launches * _LAUNCH_BYTES + nest.nbytes + (_SCATTER_PENALTY - 1) * _scattered_bytes(nest)
+    return launches * LAUNCH_BYTES + nest.nbytes + (_SCATTER_PENALTY - 1) * _scattered_bytes(nest)
 
 
 def _footprint(step: Step) -> dict[object, int]:
@@ -48,7 +47,7 @@ def _footprint(step: Step) -> dict[object, int]:
         return {memory_of(buffer): buffer.nbytes for buffer in (*reads(step), *writes(step))}
     stored = {memory_of(store.buffer): traffic(store) for store in step.stores}
     touched = stored | {memory_of(buffer): count for buffer, count in step.reads.items()}
-    if step.nbytes < _LAUNCH_BYTES:
+    if step.nbytes < LAUNCH_BYTES:
         touched[points(step.axes), frozenset(points(r.over) for r in step.reductions)] = 0
     return touched
 
@@ -130,7 +129,7 @@ class _Segmenter:
             raise Refusal("segment_set asks for a cut")
         if any(isinstance(x, Argument | Write) and x.after in made for x in (*b.reads, *writes(b))):
             raise Refusal("a write to an input must finish before that memory is used again")
-        if not flows and 8 * common < min(a.nbytes, b.nbytes) - _LAUNCH_BYTES:
+        if not flows and 8 * common < min(a.nbytes, b.nbytes) - LAUNCH_BYTES:
             raise Refusal("they share little memory")
         if (
             len(self.footprints[first].keys() | self.footprints[second].keys()) > _MOST_BUFFERS
@@ -150,7 +149,7 @@ class _Segmenter:
             once_a_group = any(
                 points(r.over) * points(small.axes) <= points(nest.axes) for r in nest.reductions
             )
-            if repeated and not once_a_group and small.instructions >= COSTLY and nest.nbytes > _LAUNCH_BYTES:
+            if repeated and not once_a_group and small.instructions >= COSTLY and nest.nbytes > LAUNCH_BYTES:
                 raise Refusal("a costly value would be computed again for each element of its broadcast")
         if races(nest):
             raise Refusal("a thread would overwrite an input that another still reads")
