@@ -17,7 +17,7 @@ THREADS = 320
 def runtime(backend):
     if backend == "reference":
         pytest.skip("runs kernels")
-    return cuda_runtime(torch.device("cuda", 0)) if backend == "cuda" else emulator_runtime()
+    return cuda_runtime(0) if backend == "cuda" else emulator_runtime()
 
 
 def kernel_for(inputs, statements):
