@@ -185,11 +185,9 @@ class FusionDefinition:
         `backend` is "cuda", "emulator", "reference" or "nvfuser". `device` is needed only if no input tells
         it. `save_repro_inputs` prepares for `last_repro_script`. nvFuser's options change nothing.
         """
-        if save_repro_inputs:
+        if save_repro_inputs or _enable_options or _disable_options:
             inputs = flatten_inputs(inputs)
-            self.fake_inputs = torch_private.as_fakes(inputs)
-        if _enable_options or _disable_options:
-            check_options(_enable_options, _disable_options)
+            self._take_options(inputs, save_repro_inputs, _enable_options, _disable_options)
         fec = getattr(self, "fec", None) or self._make_fec()
         latest = fec.executor.latest
         if latest is not None and latest.fits(inputs, backend, None if device is None else as_device(device)):
@@ -253,6 +251,17 @@ class FusionDefinition:
     def _check_defined(self) -> None:
         if not self._recorder.records and not self._recorder.finished:
             raise NotImplementedError("Fusion does not exist! Record it in `with FusionDefinition() as fd:`")
+
+    def _take_options(
+        self,
+        inputs: Sequence[Any],
+        save_repro_inputs: bool = False,
+        _enable_options: Sequence[str] | None = (),
+        _disable_options: Sequence[str] | None = (),
+    ) -> None:
+        check_options(_enable_options, _disable_options)
+        if save_repro_inputs:
+            self.fake_inputs = torch_private.as_fakes(inputs)
 
     def _make_fec(self) -> FusionExecutorCache:
         self._check_defined()

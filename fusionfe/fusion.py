@@ -15,7 +15,7 @@ from fusionfe.records.arguments import dsl_call
 from fusionfe.records.dtypes import convert_number
 from fusionfe.records.handles import Tensor, Val
 from fusionfe.records.inputs import Outline, flatten_inputs, outlines
-from fusionfe.records.layout import dense_strides, memory_order
+from fusionfe.records.layout import expanded_strides, memory_order
 from fusionfe.records.printing import format_program
 from fusionfe.records.program import Program, Record, RecordError
 from fusionfe.records.recorder import Recorder
@@ -199,7 +199,5 @@ def _example(record: Record) -> Any:
     if not type.is_tensor:
         return convert_number(1, type.dtype)
     shape = tuple(_EXAMPLE_SIZE if size == -1 else size for size in type.sizes)
-    stored = [1 if dim.expanded else size for dim, size in zip(type.dims, shape)]
-    dense = dense_strides(stored, memory_order(record.args[4]))
-    strides = tuple(0 if dim.expanded else stride for dim, stride in zip(type.dims, dense))
+    strides = expanded_strides(shape, memory_order(record.args[4]), [dim.expanded for dim in type.dims])
     return Outline(shape, strides, type.dtype, torch.device("meta"), 0)

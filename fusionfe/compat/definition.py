@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from fusionfe import definition, torch_private
+from fusionfe import definition
 from fusionfe.compat import dumps, profiling
 from fusionfe.compat.modules import SCHEDULING, missing, refusal
 from fusionfe.executor.keys import BACKEND_VARIABLE
-from fusionfe.executor.runtime import cuda_runtime, target_named
-from fusionfe.fusion import Device, as_device, check_options
+from fusionfe.fusion import Device, as_device
 from fusionfe.records import ops
 from fusionfe.records.dtypes import DataType, Number
 from fusionfe.records.handles import Scalar, Tensor
@@ -100,24 +99,14 @@ class Definition(definition.FusionDefinition):
         """Once for each layout of the inputs, which is when nvFuser would compile."""
         layouts = tuple(x for x in outlines(inputs) if isinstance(x, Outline))
         if layouts not in self._dumped:
-            gpus = [x.device.index for x in layouts if x.device.type == "cuda"]
-            target = cuda_runtime(gpus[0]).target if gpus else target_named("h100")
-            for text in dumps.dump(self._dumps, repr(self), self.explain(inputs), target.arch):
+            for text in dumps.dump(self._dumps, repr(self), self.explain(inputs)):
                 self._show(text)
             self._dumped.add(layouts)
 
     def _execute_profiled(
-        self,
-        inputs: Sequence[Any],
-        backend: str | None,
-        device: Device,
-        save_repro_inputs: bool = False,
-        _enable_options: Sequence[str] | None = (),
-        _disable_options: Sequence[str] | None = (),
+        self, inputs: Sequence[Any], backend: str | None, device: Device, **options: Any
     ) -> list[torch.Tensor]:
-        check_options(_enable_options, _disable_options)
-        if save_repro_inputs:
-            self.fake_inputs = torch_private.as_fakes(inputs)
+        self._take_options(inputs, **options)
         fusion = (getattr(self, "fec", None) or self._make_fec()).fusion()
         try:
             outputs, profile = profiling.run_profiled(

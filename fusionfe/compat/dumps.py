@@ -20,12 +20,12 @@ _VARIABLES = ("NVFUSER_DUMP", "PYTORCH_NVFUSER_DUMP")
 def requested(*variables: str) -> frozenset[str]:
     """The entries of comma-separated lists, without their arguments in parentheses."""
     text = ",".join([os.environ.get(variable, "") for variable in variables or _VARIABLES])
-    return (
-        frozenset(re.sub(r"\(.*?\)", "", text).replace(",", " ").split()) if text.strip(",") else frozenset()
-    )
+    if not text.strip(","):  # Each new definition asks.
+        return frozenset()
+    return frozenset(re.sub(r"\(.*?\)", "", text).replace(",", " ").split())
 
 
-def dump(wanted: frozenset[str], definition: str, report: Report, arch: int) -> Iterator[str]:
+def dump(wanted: frozenset[str], definition: str, report: Report) -> Iterator[str]:
     if wanted & {"python_definition", "fusion_ir_math"}:
         yield definition
     if wanted & {"fusion_ir", "segmented_fusion", "scheduler_params", "launch_param"}:
@@ -39,9 +39,9 @@ def dump(wanted: frozenset[str], definition: str, report: Report, arch: int) -> 
         yield f"wrote {path}"
     for kernel in report.kernels:
         if "ptx" in wanted:
-            yield compile_ptx(kernel.source, arch)
+            yield compile_ptx(kernel.source, kernel.arch)
         if "sass" in wanted:
-            yield _disassemble(compile_cubin(kernel.source, arch).image)
+            yield _disassemble(compile_cubin(kernel.source, kernel.arch).image)
 
 
 def _disassemble(cubin: bytes) -> str:

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import torch
 
-from fusionfe import torch_private
 from fusionfe.compat import legacy_ops, profiling, segments
 from fusionfe.compat.definition import Definition
 from fusionfe.compat.fusion_cache import FusionCache
@@ -214,8 +213,7 @@ class FusionDefinition(Definition):
         if not self._pieces:
             return super().execute(inputs, backend, device=device, **options)
         inputs, wanted = flatten_inputs(inputs), None if device is None else as_device(device)
-        if options.get("save_repro_inputs"):
-            self.fake_inputs = torch_private.as_fakes(inputs)
+        self._take_options(inputs, **options)
         return segments.run_pieces(self.program, self._pieces, inputs, backend, wanted)
 
     def segment(self, inputs: Iterable[Any]) -> list[Any]:

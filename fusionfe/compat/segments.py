@@ -12,8 +12,8 @@ import torch
 
 from fusionfe.definition import FusionDefinition
 from fusionfe.fusion import explain_outlines
-from fusionfe.records.inputs import Outline, check_inputs, outlines
-from fusionfe.records.layout import dense_strides
+from fusionfe.records.inputs import Outline, check_inputs, host_values, outlines
+from fusionfe.records.layout import expanded_strides
 from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in, substitute
 from fusionfe.records.replay import call_again
 from fusionfe.records.shapes import Shapes
@@ -28,29 +28,22 @@ class Piece(NamedTuple):
 
 
 class _Cutter:
-    def __init__(self, program: Program, inputs: Sequence[Any], new: Callable[[], FusionDefinition]) -> None:
-        self.program, self.new = program, new
+    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
+        self.program = program
         self.device = check_inputs(program, inputs)
         self.shapes = Shapes(program, lambda slot: inputs[slot].shape, inputs.__getitem__)
         self.given = dict(zip(program.input_positions, outlines(inputs)))
         self.ending = [record for record in program.records if record.op == "add_output"]
         # Inputs, scalars and what comes from CPU tensors alone are recorded again wherever they are needed.
-        self.repeated = set(self.given)
-        on_host = {r.results[0] for r in program.inputs if r.op == "define_tensor" and r.args[3]}
-        self.work = []
-        for record in program.needed_by(self.ending):
-            tensors = [ref for ref in refs_in(record.args) if program.type_of(ref).is_tensor]
-            if tensors and on_host.issuperset(tensors):
-                on_host.update(record.results)
-            if any(not type.is_tensor for type in record.types) or on_host.intersection(record.results):
-                self.repeated.update(record.results)
-            elif record.results and record.results[0] not in self.given:
-                self.work.append(record)
+        cpu_inputs = [r.results[0] for r in program.inputs if r.op == "define_tensor" and r.args[3]]
+        scalars = [ref for r in program.records for ref in r.results if not program.type_of(ref).is_tensor]
+        self.repeated = {*self.given, *scalars, *host_values(program, cpu_inputs)}
+        self.work = [r for r in program.needed_by(self.ending) if not self.repeated.issuperset(r.results)]
 
     def closure(self, records: Sequence[Record]) -> list[Record]:
         return self.program.needed_by(records, lambda record: record.results[0] in self.repeated)
 
-    def piece(self, start: int, end: int) -> Piece:
+    def piece(self, start: int, end: int, fd: FusionDefinition) -> Piece:
         is_last = end == len(self.work)
         handles: dict[Operand, Any] = {}
         inputs: list[Ref] = []
@@ -63,7 +56,7 @@ class _Cutter:
                 handles[operand] = self.declare(fd, operand)
             return handles[operand]
 
-        with self.new() as fd:
+        with fd:
             for record in self.closure(self.work[start:end] + self.ending * is_last):
                 handles.update(
                     zip(record.results, call_again(fd, record.op, substitute(record.args, handle)))
@@ -79,9 +72,10 @@ class _Cutter:
 
     def declare(self, fd: FusionDefinition, ref: Ref) -> Any:
         type = self.program.type_of(ref)
-        dims = list(zip(type.dims, self.shapes.of(ref)))
-        shape = [1 if dim.broadcast and size == 1 else dim.size for dim, size in dims]
-        x = fd.define_tensor(shape, [None if dim.expanded else False for dim in type.dims], type.data_type)
+        x = fd.define_tensor(type.sizes, [None if d.expanded else False for d in type.dims], type.data_type)
+        if x.type.dims != type.dims:  # Unlike an input's, a slice's run-time sizes stretch if they are 1.
+            ends = [x.size(dim) if size == -1 else size for dim, size in enumerate(type.sizes)]
+            x = fd.ops.slice(x, [0] * type.rank, ends)
         # A product of one factor brings back the way in which a reduction's result promotes.
         return fd.ops.prod(x, 0, dtype=type.data_type) if type.is_reduced else x
 
@@ -89,12 +83,11 @@ class _Cutter:
         if ref in self.given:
             return self.given[ref]
         type, shape = self.program.type_of(ref), self.shapes.of(ref)
-        dense = dense_strides(shape, range(len(shape)))
-        strides = tuple(0 if dim.expanded else stride for dim, stride in zip(type.dims, dense))
+        strides = expanded_strides(shape, range(type.rank), [dim.expanded for dim in type.dims])
         return Outline(shape, strides, type.dtype, self.device, 0)
 
     def is_one_segment(self, start: int, end: int) -> bool:
-        piece = self.piece(start, end)
+        piece = self.piece(start, end, FusionDefinition())
         report = explain_outlines(piece.definition.program, list(map(self.outline, piece.inputs)))
         return len(report.segments) <= 1
 
@@ -102,7 +95,7 @@ class _Cutter:
 def cut(program: Program, inputs: Sequence[Any], new: Callable[[], FusionDefinition]) -> list[Piece]:
     if any(record.op == "copy_to" for record in program.records):
         raise NotImplementedError("fusionfe cannot segment a definition that uses copy_to")
-    cutter = _Cutter(program, inputs, new)
+    cutter = _Cutter(program, inputs)
     ends, count = [0], len(cutter.work)
     while ends[-1] < count:
         start = ends[-1]
@@ -111,7 +104,7 @@ def cut(program: Program, inputs: Sequence[Any], new: Callable[[], FusionDefinit
             middle = (fits + too_long) // 2
             fits, too_long = (middle, too_long) if cutter.is_one_segment(start, middle) else (fits, middle)
         ends.append(fits)
-    return [cutter.piece(start, end) for start, end in itertools.pairwise(ends) if len(ends) > 2]
+    return [cutter.piece(start, end, new()) for start, end in itertools.pairwise(ends) if len(ends) > 2]
 
 
 def run_pieces(

@@ -66,7 +66,7 @@ def check_inputs(program: Program, inputs: Sequence[Any], device: torch.device |
             raise program.error(record, reason)
         on_host.add(record.results[0])
     if on_host:
-        _check_host_values(program, on_host, device)
+        _check_host_values(program, host_values(program, on_host), device)
     return device
 
 
@@ -138,13 +138,21 @@ def _run_device(inputs: Sequence[Any], device: torch.device | None) -> torch.dev
     return device if device.type == "cuda" else torch.device(device.type)
 
 
+def host_values(program: Program, cpu_inputs: Iterable[Ref]) -> set[Ref]:
+    """These inputs, and the results of ops that take no other tensor."""
+    on_host = set(cpu_inputs)
+    for record in program.records:
+        tensors = [ref for ref in refs_in(record.args) if program.type_of(ref).is_tensor]
+        if tensors and on_host.issuperset(tensors):
+            on_host.update(record.results)
+    return on_host
+
+
 def _check_host_values(program: Program, on_host: set[Ref], device: torch.device) -> None:
     """Beside tensors on a GPU, 0-d CPU tensors can only be read, like scalars."""
     for record in program.records:
-        tensors = [ref for ref in refs_in(record.args) if program.type_of(ref).is_tensor]
         if record.op in ("add_output", "copy_to"):
-            if tensors[0 if record.op == "copy_to" else -1] in on_host:
+            first, second = record.args
+            if (first if record.op == "copy_to" else second or first) in on_host:
                 reason = f"a value computed from CPU tensors alone cannot be returned or written on {device}"
                 raise program.error(record, reason)
-        elif tensors and on_host.issuperset(tensors):
-            on_host.update(record.results)

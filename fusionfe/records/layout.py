@@ -89,6 +89,12 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     return tuple(strides)
 
 
+def expanded_strides(sizes: Sequence[int], order: Sequence[int], expanded: Sequence[bool]) -> tuple[int, ...]:
+    """As `dense_strides`, where the expanded dims take no room."""
+    dense = dense_strides([1 if repeats else size for size, repeats in zip(sizes, expanded)], order)
+    return tuple(0 if repeats else stride for stride, repeats in zip(dense, expanded))
+
+
 def with_strides(x: torch.Tensor, strides: Sequence[int], apart_from: Sequence[torch.Tensor]) -> torch.Tensor:
     """The values of x with these strides, at the start of a storage that none of `apart_from` uses.
 

@@ -174,6 +174,21 @@ def test_segments(nvfuser, device):
     assert negation(nvfuser).segment([inputs[2]]) == []
 
 
+def test_segments_take_other_sizes_and_options_and_only_they_get_ids(nvfuser, monkeypatch):
+    monkeypatch.setenv("FUSIONFE_BACKEND", "reference")
+    with nvfuser.FusionDefinition() as fd:
+        x, y = fd.define_tensor([-1]), fd.define_tensor([-1, -1])
+        column = fd.ops.reshape(fd.ops.cumsum(x, 0), [-1, 1])
+        fd.add_output(fd.ops.cumsum(fd.ops.cumsum(column, 1) + y, 1))
+    segments = fd.segment([torch.ones(1), torch.ones(1, 2)])
+    assert nvfuser.FusionCache.get().num_fusions() == 1 + len({piece.id() for piece in segments}) > 2
+    for rows in (1, 3):
+        x, y = torch.randn(rows), torch.randn(3, 2)
+        assert_same(fd.execute([x, y])[0], (x.cumsum(0)[:, None] + y).cumsum(1))
+    with pytest.raises(RuntimeError, match="Unrecognized enable_option"):
+        fd.execute([x, y], _enable_options=["speed"])
+
+
 def compare_norm(ours, eager, tensors, dtype):
     results = []
     for function in (ours, eager):
