@@ -80,16 +80,18 @@ class FusionProfile:
         return "\n".join(lines)
 
 
-state = SimpleNamespace(profilers=0, latest=FusionProfile())
+state = SimpleNamespace(profilers=0, latest=None)
 
 
 def get_fusion_profile() -> FusionProfile:
     """The record of the latest profiled `execute`."""
+    if state.latest is None:
+        raise RuntimeError("there is no profile: call execute inside `with PythonProfiler():` first")
     return state.latest
 
 
 def reset_profiler() -> None:
-    state.latest = FusionProfile()
+    state.latest = None
 
 
 class PythonProfiler:
@@ -107,7 +109,7 @@ class PythonProfiler:
 
     @property
     def profile(self) -> FusionProfile:
-        return state.latest
+        return get_fusion_profile()
 
 
 def _describe(number: int, step: Loaded | Call) -> KernelProfile:

@@ -43,7 +43,8 @@ def test_profile(direct, x):
     timer = direct.benchmark_utils.FusionProfileTimer()
     assert (timer(), timer()) == (0, profile.host_time_ms / 1e3)
     direct.reset_profiler()
-    assert direct.get_fusion_profile().segments == 0
+    with pytest.raises(RuntimeError, match="no profile"):
+        direct.get_fusion_profile()
 
 
 def test_profile_tells_which_step_took_the_time(nvfuser, monkeypatch):
