@@ -1,6 +1,5 @@
 """Compares a program's outputs with references, within what its dtypes and reductions let them differ by."""
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import torch
 
 from fusionfe.executor.reference import run_reference
 from fusionfe.records.dtypes import compute_dtype, convert_tensor
-from fusionfe.records.inputs import check_inputs
+from fusionfe.records.inputs import check_inputs, copies_of
 from fusionfe.records.program import Program, Record, Ref, refs_in
 from fusionfe.records.shapes import Shapes
 
@@ -64,8 +63,7 @@ def evaluate_apart(
     """The reference evaluator's outputs. The inputs and torch's generators are left as they were."""
     device = check_inputs(program, inputs, device)
     if program.updates or any(record.op == "copy_to" for record in program.records):
-        # A deep copy keeps the strides, and which tensors share memory.
-        inputs = copy.deepcopy([x.detach() if isinstance(x, torch.Tensor) else x for x in inputs])
+        inputs = copies_of(inputs)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         return run_reference(program, inputs, device)
 
@@ -79,7 +77,11 @@ def check_outputs(
     """Raises an `AssertionError` that names the first output that differs."""
     if len(outputs) != len(references):
         raise AssertionError(f"Expected {len(outputs)} reference outputs, but got {len(references)}")
+    # Attention's random state is opaque, and torch's kernels leave the unused parts of it unwritten.
+    opaque = {ref for record in program.records if record.op == "sdpfa_fwd" for ref in record.results[2:]}
     for i, (got, want, (atol, rtol)) in enumerate(zip(outputs, references, tolerances(program, inputs))):
+        if program.outputs[i] in opaque:
+            continue
         want = want.detach().to(got.device)
         if got.shape != want.shape:
             raise AssertionError(f"output {i} has sizes {list(got.shape)}, its reference {list(want.shape)}")

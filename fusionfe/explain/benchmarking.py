@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from fusionfe.executor.pipeline import wrapped
 from fusionfe.executor.reference import run_reference
 from fusionfe.explain import markup, timing, words
 from fusionfe.explain.report import Report, explain
-from fusionfe.records.inputs import check_inputs
+from fusionfe.records.inputs import check_inputs, copies_of
 from fusionfe.records.program import Program
 
 _HEADS = ("", "bytes", "floor", "time", "of floor")
@@ -134,8 +133,7 @@ def _measure(
     eager: Callable[..., object] | None,
     repeats: int,
 ) -> tuple[list[list[float]], float, float]:
-    # A deep copy keeps the strides, and which tensors share memory.
-    inputs = copy.deepcopy([x.detach() if isinstance(x, torch.Tensor) else x for x in inputs])
+    inputs = copies_of(inputs)
     ours = functools.partial(Executor(program).run, inputs, "cuda")
     theirs = functools.partial(eager, *inputs) if eager else lambda: run_reference(program, inputs, device)
     return _step_times(program, inputs, repeats), _time(ours, repeats), _time(theirs, repeats)

@@ -1,5 +1,6 @@
 """Checks the arguments of `execute` against the inputs that a program declares."""
 
+import copy
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,11 @@ def flatten_inputs(inputs: Iterable[Any]) -> Sequence[Any]:
     if _VECTORS.isdisjoint(map(type, inputs)):
         return inputs
     return [x for arg in inputs for x in (arg if type(arg) in _VECTORS else (arg,))]
+
+
+def copies_of(inputs: Sequence[Any]) -> list[Any]:
+    """Inputs that can be written to. They keep their strides, and which of them share memory."""
+    return copy.deepcopy([x.detach() if isinstance(x, torch.Tensor) else x for x in inputs])
 
 
 class Outline(NamedTuple):

@@ -48,6 +48,18 @@ def test_validate_draws_and_updates_once(device):
     assert torch.equal(out, fd.execute([torch.zeros_like(count)])[0]) and (count == 1).all()
 
 
+def test_validate_compares_attention_but_not_its_random_state(device):
+    with FusionDefinition() as fd:
+        q = fd.define_tensor([-1] * 4, dtype=DataType.Half)
+        for result in fd.ops.sdpfa_fwd(q, q, q):
+            fd.add_output(result)
+    q = torch.randn(1, 2, 8, 8, device=device).half()
+    out, logsumexp, *state = fd.validate([q])
+    fd.validate([q], [out, logsumexp, *(torch.full(x.shape, 7).view(torch.uint64) for x in state)])
+    with pytest.raises(AssertionError, match="output 1 differs"):
+        fd.validate([q], [out, logsumexp + 1, *state])
+
+
 def test_repro_script_makes_inputs_like_the_given_ones(device):
     tensors = [
         torch.randn(4, 6, device=device).T[::2],
