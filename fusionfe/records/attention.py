@@ -8,19 +8,22 @@ from torch import Tensor
 from fusionfe.records.dtypes import compute_dtype
 from fusionfe.torch_private import flash_attention, flash_attention_backward
 
+_ROOMY_CARDS = ((8, 0), (9, 0), (10, 0))  # Others lack the shared memory for the gradients of wide heads.
+
 
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> bool:
-    width = query.shape[-1]
+    if not query.is_cuda:
+        return False
+    width, card = query.shape[-1], torch.cuda.get_device_capability(query.device)
     return (
-        query.is_cuda
+        card >= (8, 0)
         and query.dtype in (torch.float16, torch.bfloat16)
         and width == value.shape[-1]
         and width % 8 == 0
-        and width <= 192  # Above this, some cards have no backward kernel.
+        and width <= (256 if card in _ROOMY_CARDS else 192)
         and query.numel() > 0
         and key.numel() > 0
         and (not is_causal or query.shape[-2] == key.shape[-2])  # Flash aligns the mask at the far corner.
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
     )
 
 

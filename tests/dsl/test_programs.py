@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusionfe import DataType, FusionDefinition
 from tests.samples import assert_same
@@ -284,3 +285,23 @@ def test_attention_gradients_use_the_dropout_mask_of_the_forward_pass(device):
     )
     assert 0.3 < (weights == 0).float().mean() < 0.7
     assert_same(grad, weights.mT)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("width", [8, 256])
+def test_16_bit_attention_draws_the_dropout_mask_of_torchs_flash_kernel(width):
+    if torch.cuda.get_device_capability() not in ((8, 0), (9, 0), (10, 0)):
+        pytest.skip("torch's flash kernel does not take every width on this card")
+    with FusionDefinition() as fd:
+        grad, *qkv = (fd.define_tensor([-1] * 4, dtype=DataType.BFloat16) for _ in range(4))
+        out, logsumexp, *state = fd.ops.sdpfa_fwd(*qkv, dropout_p=0.25, is_causal=True)
+        for result in (out, *fd.ops.sdpfa_bwd(grad, *qkv, out, logsumexp, 0.25, True, *state, None)):
+            fd.add_output(result)
+    grad, *qkv = (torch.randn(2, 3, 16, width, device="cuda").bfloat16().requires_grad_() for _ in range(4))
+    torch.manual_seed(1)
+    outputs = fd.execute([grad, *qkv], "cuda")
+    torch.manual_seed(1)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        out = F.scaled_dot_product_attention(*qkv, dropout_p=0.25, is_causal=True)
+    for got, want in zip(outputs, [out.detach(), *torch.autograd.grad(out, qkv, grad.detach())], strict=True):
+        assert_same(got, want)
