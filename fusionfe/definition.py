@@ -86,7 +86,7 @@ class FusionDefinition:
         define_tensor(sizes, strides, dtype=DataType.Float, static_sizes=False, is_cpu=False)
             Takes the layout from an example. Sizes other than 1 may change unless `static_sizes`.
         """
-        second = args[1] if len(args) > 1 and isinstance(args[1], (list, tuple)) else ()
+        second = sequence(args[1], "contiguity") if len(args) > 1 and not isinstance(args[1], bool) else ()
         has_strides = bool(second) and all(x is not None and not isinstance(x, bool) for x in second)
         if has_strides or "strides" in kwargs or "static_sizes" in kwargs:
             return self._tensor_like(*args, **kwargs)
@@ -117,7 +117,7 @@ class FusionDefinition:
             contiguity = tuple(
                 [x if x is None else flag(x, "contiguity") for x in sequence(contiguity, "contiguity")]
             )
-        order = integers(stride_order or (), "stride_order")
+        order = () if stride_order is None else integers(stride_order, "stride_order")
         args, type = _declare(
             integers(shape, "shape"), contiguity, to_data_type(dtype), flag(is_cpu, "is_cpu"), order
         )

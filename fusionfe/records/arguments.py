@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy
+
 from fusionfe.records.dtypes import DataType
 from fusionfe.records.program import SCALAR_TYPES, Const, Origin, describe_origin
 
@@ -59,19 +61,24 @@ def integer(value: Any, what: str) -> int:
 
 
 def flag(value: Any, what: str) -> bool:
-    if value is not True and value is not False and not (isinstance(value, int) and value in (0, 1)):
+    if value is True or value is False:
+        return value
+    if not (isinstance(value, (int, numpy.bool_)) and value in (0, 1)):
         raise TypeError(f"{what} must be a bool, got {value!r}")
     return bool(value)
 
 
 def sequence(values: Any, what: str) -> Sequence[Any]:
-    if not isinstance(values, (list, tuple, range)):
-        raise TypeError(f"{what} must be a list or a tuple, got {values!r}")
-    return values
+    if isinstance(values, (list, tuple, range)):
+        return values
+    if isinstance(values, numpy.ndarray) and values.ndim == 1:
+        return values.tolist()
+    raise TypeError(f"{what} must be a list or a tuple, got {values!r}")
 
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
-    for value in sequence(values, what):
+    values = sequence(values, what)
+    for value in values:
         if type(value) is not int or not -(2**63) <= value < 2**63:
             return tuple([integer(value, what) for value in values])
     return tuple(values)

@@ -1,5 +1,6 @@
 """`validate`, repro scripts, `fd.fusion` and `fd.fec`."""
 
+import numpy
 import pytest
 import torch
 
@@ -136,3 +137,14 @@ def test_forms_that_nvfuser_accepts(device, check, fused):
         return torch.einsum("mk,abk->mab", x, weight) + bias, x[:, 1:3], x.sum(), x.sum().argsort()
 
     check(fused(define), eager, lambda: [torch.randn(s, device=device) for s in ((5, 4), (2, 3, 4), (2, 3))])
+
+
+def test_numpy_values_stand_for_lists_ints_and_bools():
+    def program(listed, integer, boolean):
+        with FusionDefinition() as fd:
+            x = fd.define_tensor(listed([2, 3]), listed([True, False]), stride_order=listed([0, 1]))
+            x = fd.ops.reshape(fd.ops.permute(x, listed([1, 0])), listed([-1, 2]))
+            fd.add_output(fd.ops.sum(x, integer(-1), boolean(True)))
+        return repr(fd)
+
+    assert program(numpy.array, numpy.int64, numpy.bool_) == program(list, int, bool)

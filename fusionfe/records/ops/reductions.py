@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from fusionfe.records.arguments import dsl_call, flag, integer, integers, wrap_dims
@@ -20,6 +21,8 @@ from fusionfe.records.ops.views import ViewOps
 from fusionfe.records.program import ONE, Type
 
 Dims = Sequence[int] | int | None
+
+_INTEGERS = (int, numpy.integer)
 
 
 def check_ordered(x: Tensor) -> None:
@@ -61,9 +64,8 @@ class ReductionOps(ViewOps):
         """The args that name the operand and its dims, `keepdim`, and the result's type in arg's dtype."""
         self._recorder.tensor(arg)
         keepdim = flag(keepdim, "keepdim")
-        dims = integers(
-            range(arg.ndim) if dims is None else [dims] if isinstance(dims, int) else dims, "dims"
-        )
+        listed = range(arg.ndim) if dims is None else [dims] if isinstance(dims, _INTEGERS) else dims
+        dims = integers(listed, "dims")
         if not dims:
             raise RuntimeError("No reduction axis specified")
         if not arg.type.dims:  # As in nvFuser, any dims will do.
