@@ -41,9 +41,9 @@ class Operators(ops.Operators):
     def sdpfa_fwd(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Before 0.2.35 there was no bias or mask, and Thunder 0.2.6 calls all versions so."""
         given = [x for x in args[:2] if x is not None]
-        if not (isinstance(given[0], Tensor) if given else self._attention_has_bias or len(args) > 3):
-            kwargs = dict(zip(("dropout_p", "is_causal", "scale"), args, strict=False), **kwargs)
-            args = ()
+        has_bias = isinstance(given[0], Tensor) if given else self._attention_has_bias or len(args) > 3
+        if args and not has_bias:
+            args = (None, None, *args)
         return super().sdpfa_fwd(query, key, value, *args, **kwargs)
 
 

@@ -170,6 +170,8 @@ class FusionDefinition(Definition):
             alias_input, stride_order = None, alias_input
         if stride_order is not None and alias_input is not None:
             raise TypeError("incompatible function arguments: give either alias_input or stride_order")
+        if isinstance(alias_input, Tensor):
+            alias_input = alias_input.recorder.uncast(alias_input)
         super().add_output(
             self.ops.stride_order(output, stride_order) if stride_order else output, alias_input
         )

@@ -79,6 +79,10 @@ class Recorder:
         """The tensor that the producer of `x` took first."""
         return self.handle(self.producer(x).args[0])
 
+    def uncast(self, x: Tensor) -> Tensor:
+        """What `x` is a cast of, or else `x`."""
+        return self.first_operand(x) if self.producer(x).op == "cast" else x
+
     # Arguments
 
     def value(self, x: Any) -> Val:

@@ -88,6 +88,8 @@ def test_attention_takes_its_options_in_either_order(direct, nvfuser):
     for module in (direct, nvfuser):
         assert options(module, 0.5, True, None) == [None, None, 0.5, True, None]
         assert options(module, "tensor") == ["tensor", None, None, None, None]
+        with pytest.raises(TypeError):
+            options(module, 0.5, True, None, 1.0)
     assert options(direct, None, None, 0.5) == [None, None, 0.5, None, None]
     assert options(nvfuser, None, None, 0.5) == [None, None, None, None, 0.5]
 

@@ -35,6 +35,7 @@ OLD_AND_NEW = [
     ("fd.define_tensor(symbolic_sizes=[1], contiguous=[True])", "fd.define_tensor([1])"),
     ("fd.define_vector(size=2)", "[fd.define_scalar(Int) for _ in 'ab']"),
     ("fd.add_output(x, [0, 1, 2])", "fd.add_output(ops.stride_order(x, [0, 1, 2]))"),
+    ("fd.add_output(-x, ops.cast(x, Double))", "fd.add_output([-x, ops.cast(x, Double)][0], x)"),
 ]
 
 

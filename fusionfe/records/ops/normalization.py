@@ -50,7 +50,7 @@ class NormalizationOps(ReductionOps):
         if running_mean is not None and running_var is not None and training:
             count = self.cast(functools.reduce(self.mul, map(arg.size, dims)), DataType.Double)
             for running, fresh in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
-                recorder.update(self._uncast(running), running * (1 - momentum) + fresh * momentum)
+                recorder.update(recorder.uncast(running), running * (1 - momentum) + fresh * momentum)
 
         invstd = self.rsqrt(var + eps)
         out = (arg - self.broadcast(mean, others)) * self.broadcast(invstd, others)
@@ -59,6 +59,3 @@ class NormalizationOps(ReductionOps):
         if bias is not None:
             out = out + self.broadcast(bias, others)
         return out, mean, invstd
-
-    def _uncast(self, x: Tensor) -> Tensor:
-        return self._recorder.first_operand(x) if self._recorder.producer(x).op == "cast" else x
