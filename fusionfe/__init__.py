@@ -1,7 +1,7 @@
 """A fusion compiler for PyTorch."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fusionfe import backend
 from fusionfe.definition import FusionDefinition
@@ -10,6 +10,10 @@ from fusionfe.executor.runtime.stats import stats
 from fusionfe.records.dtypes import DataType
 from fusionfe.records.handles import Scalar, Tensor
 from fusionfe.records.layout import compute_tensor_descriptor
+
+if TYPE_CHECKING:  # For editors. At run time `__getattr__` loads them.
+    from fusionfe import prims as prims
+    from fusionfe.backend.definitions import differentiable
 
 __all__ = [
     "DataType",
