@@ -195,6 +195,14 @@ def storage_id() -> Callable[[torch.Tensor], int]:
     return torch._C._storage_id  # type: ignore[attr-defined]
 
 
+def not_a_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, which autograd does not know as a view.
+
+    It refuses updates of a view that was made without grad mode, and gives one its base's `requires_grad`.
+    """
+    return tensor if tensor._base is None else tensor.detach()
+
+
 def prims_executor_module() -> Any:
     import torch._prims.executor
 

@@ -128,17 +128,11 @@ class _Host:
 
     def finish(self) -> Program:
         (output,) = self._module.graph.find_nodes(op="output")
-        returned = set(output.all_input_nodes)
-
-        def result(node: Node) -> Any:
-            """A view of another result would take on its `requires_grad`, though the program detached it."""
-            base = node
-            while self._placement.places[base] is Place.VIEW and base.all_input_nodes:
-                base = base.all_input_nodes[0]
-            is_view = base is not node and base in returned and base.op != "placeholder"
-            return self._graph.call_method("detach", (self._value(node),)) if is_view else self._value(node)
-
-        self._graph.output(map_arg(output.args[0], result))
+        results = {node: self._value(node) for node in output.all_input_nodes}
+        for node, host in results.items():
+            if isinstance(traced(node), torch.Tensor) and node.op != "placeholder":
+                results[node] = self._graph.call_function(torch_private.not_a_view, (host,))
+        self._graph.output(map_arg(output.args[0], results.__getitem__))
         return GraphModule(self._module, self._graph).forward
 
     def _bind(self, node: Node, host: Node) -> None:
