@@ -209,11 +209,11 @@ def prims_executor_module() -> Any:
     return torch._prims.executor
 
 
-def refs_mode() -> Any:
-    """The class of the mode in which torch's functions run as their definitions in prims."""
-    from torch._prims.context import TorchRefsMode
+def prims_context_module() -> Any:
+    """It has `TorchRefsMode`, in which torch's functions run as their definitions in prims."""
+    import torch._prims.context
 
-    return TorchRefsMode
+    return torch._prims.context
 
 
 def refusing_backward(op: Any) -> Callable[..., Any]:
@@ -233,6 +233,25 @@ def offer_backend(registry: Any, name: str, location: str) -> None:
     from importlib.metadata import EntryPoint
 
     registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
+
+
+def inductor_modes() -> list[str]:
+    from torch._inductor import list_mode_options
+
+    return list(list_mode_options())
+
+
+def inductor_options() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+def inductor_falls_back_for_random() -> bool:
+    """The global setting with which programs ask compiled code for eager's random values."""
+    from torch._inductor import config
+
+    return bool(config.fallback_random)
 
 
 def aot_autograd(graph: Any, inputs: Sequence[Any], **stages: Any) -> Callable[..., Any]:
@@ -309,6 +328,11 @@ def wanted_gradients(node: Any) -> list[bool]:
             return True
 
     return [is_wanted(earlier) for earlier, _ in node.next_functions]
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def is_higher_order_op(op: object) -> bool:

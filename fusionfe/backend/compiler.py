@@ -12,7 +12,8 @@ from fusionfe.backend.autograd import with_full_backward
 from fusionfe.backend.overlap import guarded_on_overlap
 from fusionfe.backend.partition import partition
 from fusionfe.backend.replay import Replay
-from fusionfe.backend.rewrites import speed_up
+from fusionfe.backend.resize import keep_resize_backward
+from fusionfe.backend.rewrites import scatter_in_place, speed_up
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import lower
 
@@ -24,18 +25,24 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: Any = None,
 ) -> Callable[..., Any]:
-    """The backend. With `options={"strict": True}`, an op that would be left to ATen is an error."""
-    if mode is not None:
-        raise ValueError(f"the fusionfe backend has no modes, got mode={mode!r}")
-    if unknown := [name for name in options or () if name != "strict"]:
-        raise ValueError(f"unknown option {unknown[0]!r}; the fusionfe backend has only 'strict'")
+    """The backend. It takes Inductor's modes and options, so that a program needs no other change."""
+    options = options or {}
+    if mode is not None and mode not in torch_private.inductor_modes():
+        raise ValueError(f"unknown mode {mode!r}; the fusionfe backend takes those of Inductor")
+    for name in options:
+        if name != "strict" and name.replace("-", "_") not in torch_private.inductor_options():
+            raise ValueError(
+                f"unknown option {name!r}; the fusionfe backend takes 'strict' and those of Inductor"
+            )
+    fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
     simplify_attention(module)
-    trace = functools.partial(_trace, module, strict=bool((options or {}).get("strict")))
+    keep_resize_backward(module)
+    trace = functools.partial(_trace, module, strict=bool(options.get("strict")), fuse_random=fuse_random)
     return guarded_on_overlap(trace, example_inputs)
 
 
 def _trace(
-    module: GraphModule, inputs: Sequence[Any], strict: bool
+    module: GraphModule, inputs: Sequence[Any], strict: bool, fuse_random: bool
 ) -> tuple[Callable[..., Any], Sequence[int]]:
     """The compiled function, and the positions of the arguments that it may write to."""
     written: Sequence[int] = range(len(inputs))
@@ -47,11 +54,12 @@ def _trace(
             forward = half
         elif kind == "inference":
             speed_up(half.graph)
+            scatter_in_place(half.graph)
         flags = torch_private.written_inputs() if kind != "backward" else None
         # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
         if flags is not None and (len(flags) == len(inputs) or not any(flags)):
             written = [position for position, flag in enumerate(flags) if flag]
-        program = lower(half, kind, strict=strict)
+        program = lower(half, kind, strict=strict, fuse_random=fuse_random)
         return torch_private.accepts_boxed_arguments(lambda arguments: program(arguments))
 
     compiled = torch_private.aot_autograd(
@@ -60,9 +68,9 @@ def _trace(
         fw_compiler=functools.partial(compile_half, "forward"),
         bw_compiler=functools.partial(compile_half, "backward"),
         inference_compiler=functools.partial(compile_half, "inference"),
-        partition_fn=partition,
-        decompositions=decompositions(),
+        partition_fn=functools.partial(partition, fuse_random=fuse_random),
+        decompositions=decompositions(fuse_random),
     )
     if forward is not None:
-        compiled = with_full_backward(compiled, Replay(module, forward, written))
+        compiled = with_full_backward(compiled, Replay(module, forward, written, fuse_random))
     return compiled, written

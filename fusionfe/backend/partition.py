@@ -29,7 +29,9 @@ _MAX_POOLS = {
 }
 
 
-def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, fuse_random: bool, **options: Any
+) -> Any:
     graph = joint.graph
     graph.eliminate_dead_code()
     for node in calls(graph, aten.native_batch_norm_backward.default):
@@ -43,7 +45,7 @@ def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **option
 
     for node in fused(*_MAX_POOLS):
         _save_pool_offsets(node)
-    for node in fused(aten.rand_like.default, aten.rand.default):
+    for node in fused(aten.rand_like.default, aten.rand.default) if fuse_random else ():
         _draw_again_from_seed(node)
     forward = _forward_nodes(graph, num_fwd_outputs)
     for node in fused(*_NORMS):

@@ -23,7 +23,7 @@ from fusionfe import torch_private
 from fusionfe.backend.derivatives import Differentiable, Tensors
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import Program, lower
-from fusionfe.prims.traced import op_name, tensors_in, traced
+from fusionfe.prims.traced import is_random, op_name, tensors_in, traced
 
 _NUMBERS_KEPT = 16
 # For each norm, the argument that tells it to ignore the running statistics that it updates.
@@ -43,9 +43,12 @@ class Call(NamedTuple):
 
 
 class Replay:
-    def __init__(self, module: GraphModule, forward: GraphModule, written: Sequence[int]) -> None:
+    def __init__(
+        self, module: GraphModule, forward: GraphModule, written: Sequence[int], fuse_random: bool
+    ) -> None:
         """`module` is Dynamo's graph, and `forward` is AOTAutograd's, which updates the `written` inputs."""
         self._module, self._forward, self._written = module, forward, frozenset(written)
+        self._fuse_random = fuse_random
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._draws = _draws_in(forward)
         self._devices = list({x.device for node in self._draws for x in tensors_in(traced(node))})
@@ -122,7 +125,7 @@ class Replay:
         module = GraphModule(self._forward, copy.deepcopy(self._forward.graph))
         (output,) = module.graph.find_nodes(op="output")
         output.args = ((*output.all_input_nodes, *_draws_in(module)),)
-        return lower(module, "forward")
+        return lower(module, "forward", fuse_random=self._fuse_random)
 
     def _specialise(self, numbers: tuple[tuple[int, Any], ...]) -> Differentiable:
         return Differentiable(functools.partial(self._evaluate, dict(numbers)), self._trace)
@@ -183,10 +186,7 @@ class _Aliases(torch.autograd.Function):
 def _draws_in(module: GraphModule) -> list[Node]:
     """Attention is tagged as random. If it does drop out, its replay has a draw too many, and is refused."""
     return [
-        node
-        for node in module.graph.nodes
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        and "attention" not in op_name(node)
+        node for node in module.graph.nodes if is_random(node.target) and "attention" not in op_name(node)
     ]
 
 

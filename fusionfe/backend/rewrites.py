@@ -8,12 +8,18 @@ from torch.fx import Graph, Node
 
 from fusionfe import torch_private
 from fusionfe.backend.editing import Before, calls
-from fusionfe.prims.traced import is_static, same_shape, traced
+from fusionfe.prims.rules import rule_for
+from fusionfe.prims.traced import arguments, example, is_random, is_static, leaves, same_shape, traced
 
 aten = torch.ops.aten
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 # Below this many rows, columns or terms, the copies cost more than an aligned product saves.
 _SMALLEST_PADDED_PRODUCT = 256
+_SCATTERS = {
+    aten.index_add.default: aten.index_add_.default,
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_put.default: aten.index_put_.default,
+}
 
 
 def speed_up(graph: Graph) -> None:
@@ -29,13 +35,36 @@ def speed_up(graph: Graph) -> None:
     graph.eliminate_dead_code()
 
 
+def scatter_in_place(graph: Graph) -> None:
+    """Writes a few rows of an input, such as a cache of keys, without copying all of it out and back."""
+    for write in list(calls(graph, aten.copy_.default)):
+        dest, scatter = write.all_input_nodes[0], write.all_input_nodes[-1]
+        if scatter.target not in _SCATTERS or dest.op != "placeholder" or scatter.args[0] is not dest:
+            continue
+        rule, (args, kwargs) = rule_for(scatter.target), arguments(scatter)
+        if rule and rule.unless and not rule.unless(*args, **kwargs):  # It is fused.
+            continue
+        old = _with_views(dest)
+        is_old_needed = any(user > scatter and user is not write for node in old for user in node.users)
+        is_own_operand = not old.isdisjoint(leaves(scatter.args[1:]))
+        is_returned = any(user.op == "output" for node in _with_views(scatter) for user in node.users)
+        is_same_layout = same_shape(traced(dest).stride(), traced(scatter).stride())
+        if is_same_layout and not (is_old_needed or is_own_operand or is_returned):
+            scatter.target = _SCATTERS[scatter.target]
+            Before(write).replace_with(dest)
+
+
+def _with_views(node: Node) -> set[Node]:
+    return {node}.union(*(_with_views(user) for user in node.users if _may_be_view(user)))
+
+
 def _align_product(node: Any) -> None:
     """Pads a 16-bit product with zeros: cuBLAS's fast kernels need rows of a multiple of 16 bytes."""
     *bias, a, b = node.args
     (m, k), n = traced(a).shape, traced(b).shape[1]
     if traced(node).dtype not in (torch.float16, torch.bfloat16) or node.kwargs:
         return
-    if any(is_static([size]) and size < _SMALLEST_PADDED_PRODUCT for size in (m, k, n)):
+    if any((example(size) or 0) < _SMALLEST_PADDED_PRODUCT for size in (m, k, n)):
         return
     if any(traced(x).ndim != 1 or not is_static(traced(x).shape) or traced(x).shape[0] == 1 for x in bias):
         return
@@ -148,7 +177,7 @@ def _merge_equal_nodes(graph: Graph) -> None:
     returned: set[Node] = set()  # Results need storage of their own.
     for node in graph.find_nodes(op="output")[0].all_input_nodes:
         returned.add(node)
-        while node.target is operator.getitem or getattr(node.target, "is_view", False):
+        while _may_be_view(node):
             node = node.all_input_nodes[0]
             returned.add(node)
     seen: dict[Any, Node] = {}
@@ -167,8 +196,10 @@ def _merge_equal_nodes(graph: Graph) -> None:
                 Before(node).replace_with(first)
 
 
+def _may_be_view(node: Node) -> bool:
+    return node.target is operator.getitem or getattr(node.target, "is_view", False)
+
+
 def _is_repeatable(node: Any) -> bool:
-    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-    return (
-        node.target.namespace in ("aten", "prims") and not is_random and "unbacked_bindings" not in node.meta
-    )
+    is_known = node.target.namespace in ("aten", "prims")
+    return is_known and not is_random(node.target) and "unbacked_bindings" not in node.meta

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusionfe import torch_private
 from fusionfe.prims.rules import rule_for, ruled_ops
-from fusionfe.prims.traced import widened
+from fusionfe.prims.traced import has_unknown_size, is_random, tensors_in, widened
 
 aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
@@ -219,20 +219,32 @@ def _for_floats_only(decomposition: Callable[..., Tensor], *args: Any, **kwargs:
     return decomposition(*args, **kwargs) if dtype is None or dtype.is_floating_point else NotImplemented
 
 
+def _for_known_sizes(decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Its parts would be left to ATen one by one, and it may ask what a size is."""
+    return NotImplemented if any(map(has_unknown_size, tensors_in(args))) else decomposition(*args, **kwargs)
+
+
 @functools.cache
-def decompositions() -> Table:
+def decompositions(fuse_random: bool = True) -> Table:
     never = {f"aten.{name}{suffix}" for name in _NEVER.split() for suffix in ("", "_")}
     table = {
         op: function
         for op, function in torch_private.stock_decompositions(_overloads(_ALSO)).items()
         if str(op) in _ALWAYS or (rule_for(op) is None and str(op).rpartition(".")[0] not in never)
     }
-    for op in table.keys() & _overloads(
-        "linspace logspace"
-    ):  # For integers these round otherwise than eager.
+    # For integers these round otherwise than eager.
+    for op in table.keys() & _overloads("linspace logspace"):
         table[op] = functools.partial(_for_floats_only, table[op])
-    table |= _OURS | _foreach_forms()
+    table = {
+        op: function if _is_needed_for_any_size(op) else functools.partial(_for_known_sizes, function)
+        for op, function in (table | _OURS).items()
+    }
+    table |= _foreach_forms()
     names = {str(op).split(".")[1] for op in table if str(op).startswith("aten.")} | ruled_ops("aten")
-    return table | _in_place_forms(
-        {name for name in names if not name.startswith("_foreach") and hasattr(aten, name)}
-    )
+    table |= _in_place_forms({x for x in names if not x.startswith("_foreach") and hasattr(aten, x)})
+    return {op: function for op, function in table.items() if fuse_random or not is_random(op)}
+
+
+def _is_needed_for_any_size(op: Any) -> bool:
+    """Views, and ops whose writes must show in the graph."""
+    return str(op) in _ALWAYS or getattr(op, "is_view", False) or "batch_norm" in str(op)

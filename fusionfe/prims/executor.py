@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusionfe import torch_private
 from fusionfe.prims.decompositions import decompositions
-from fusionfe.prims.nvprims import MEANINGS
+from fusionfe.prims.nvprims import MEANINGS, TorchRefsNvfuserCapabilityMode
 from fusionfe.prims.program import lower
 
 _EXECUTORS = ("aten", "nvfuser", "strictly_nvfuser")
@@ -191,11 +191,16 @@ class Installation:
             return traced
 
         stock.execute, stock.make_traced = execute_with_either, make_traced_for_either
+        self._modes = vars(torch_private.prims_context_module())
+        self._adds_mode = TorchRefsNvfuserCapabilityMode.__name__ not in self._modes
+        self._modes.setdefault(TorchRefsNvfuserCapabilityMode.__name__, TorchRefsNvfuserCapabilityMode)
 
     def uninstall(self) -> None:
         if self._originals:
             self._stock.execute, self._stock.make_traced = self._originals
             self._originals = None
+            if self._adds_mode:
+                self._modes.pop(TorchRefsNvfuserCapabilityMode.__name__, None)
 
     def __enter__(self) -> "Installation":
         return self
@@ -205,5 +210,8 @@ class Installation:
 
 
 def install() -> Installation:
-    """Makes `execute` and `make_traced` of `torch._prims.executor` accept the nvFuser executors."""
+    """Makes `execute` and `make_traced` of `torch._prims.executor` accept the nvFuser executors.
+
+    It also puts `TorchRefsNvfuserCapabilityMode` back into `torch._prims.context`.
+    """
     return Installation()

@@ -14,7 +14,7 @@ from fusionfe.prims.rules import ruled_ops
 from fusionfe.prims.traced import SYMBOLIC, example
 
 aten = torch.ops.aten
-_RefsMode = torch_private.refs_mode()  # Its import also defines the prims.
+_RefsMode = torch_private.prims_context_module().TorchRefsMode  # Its import also defines the prims.
 _library = torch.library.Library("nvprims", "FRAGMENT")
 
 # What each nvprim does. This is its kernel, and tracing for the executor replaces the op by it.

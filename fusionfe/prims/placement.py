@@ -17,7 +17,18 @@ from torch.fx import Graph, Node
 from fusionfe import torch_private
 from fusionfe.prims.rules import rule_for
 from fusionfe.prims.rules.views import BY_STRIDES, lies_within
-from fusionfe.prims.traced import SYMBOLIC, arguments, example, is_dense, leaves, op_name, tensors_in, traced
+from fusionfe.prims.traced import (
+    SYMBOLIC,
+    arguments,
+    example,
+    has_unknown_size,
+    is_dense,
+    is_random,
+    leaves,
+    op_name,
+    tensors_in,
+    traced,
+)
 
 
 class Place(enum.Enum):
@@ -58,11 +69,12 @@ class Region:
 class Placement:
     """`steps` holds the regions and the nodes outside them, in the order in which they run."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, fuse_random: bool) -> None:
         self.places: dict[Node, Place] = {}
         self.reasons: dict[Node, str] = {}  # for each node that is left to ATen
         self._owners: dict[Node, Node] = {}
         self._graph = graph
+        self._fuse_random = fuse_random
         nodes = [node for node in graph.nodes if node.op != "output"]
         self._device_type = fusion_device_type(graph)
         # A view can be made later than it was traced only if its base keeps its shape until then.
@@ -116,6 +128,8 @@ class Placement:
             return Place.OUTSIDE, reason
         if is_write(node):
             return Place.WRITE, None
+        if is_random(node.target) and not self._fuse_random:
+            return Place.OUTSIDE, "eager's random values were asked for"
         reason = None
         if rule:
             args, kwargs = arguments(node)
@@ -217,7 +231,7 @@ def unusable(node: Node, device_type: str) -> str | None:
             return f"it uses {x.dtype}"
         if x.layout != torch.strided or x.is_nested or x.is_neg():
             return "it uses a tensor that is not plainly strided"
-        if any(example(size) is None for size in (*x.shape, *x.stride())):
+        if has_unknown_size(x):
             return "a size depends on a tensor's contents"
         is_number = x.ndim == 0 and x.is_cpu and not any(x is result for result in results)
         if x.device != device and not is_number:
@@ -266,7 +280,7 @@ def _obstacle_to_library_call(node: Node) -> str | None:
         return "it writes to an argument"
     if "c10d" in name or "dtensor" in name:
         return "it is a collective"
-    if _has_tag(node, torch.Tag.nondeterministic_seeded):
+    if is_random(node.target):
         return "there is no rule for this random op"
     results = traced(node) if isinstance(traced(node), (list, tuple)) else []
     if any(x.device != device for x in tensors_in(_operands(node))) or not all(
@@ -280,7 +294,8 @@ def _can_overtake(node: Node, region: Region) -> bool:
     """Whether the node may run before the region ahead of it, given that it needs none of its results."""
     if node.target is operator.getitem:
         return True
-    if not torch_private.is_op_overload(node.target):
+    # Other namespaces have ops with effects on no tensor, such as recording an event on a stream.
+    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
         return False
     if _is_view_op(node):
         return True

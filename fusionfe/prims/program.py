@@ -31,13 +31,13 @@ _IN_PLACE_VIEWS = {
 }
 
 
-def lower(module: GraphModule, kind: str, *, strict: bool = False) -> Program:
+def lower(module: GraphModule, kind: str, *, strict: bool = False, fuse_random: bool = True) -> Program:
     """A function of one list of arguments, which it empties so that each is freed after its last use.
 
     The graph's nodes must carry their fake values. With `strict`, an op left to ATen is an error.
     """
     _tidy(module)
-    placement = Placement(module.graph)
+    placement = Placement(module.graph, fuse_random)
     left = tuple(LeftToAten(op_name(n), reason, source_line(n)) for n, reason in placement.reasons.items())
     if strict and left:
         listed = dict.fromkeys(f"{x.op}: {x.reason}" + (f" ({x.line})" if x.line else "") for x in left)
@@ -104,8 +104,8 @@ class _Host:
         self._graph.call_method("clear", (arguments,))
 
     def add_call(self, node: Node) -> None:
-        args, kwargs = map_arg(node.args, self._value), map_arg(node.kwargs, self._value)
-        self._bind(node, self._graph.create_node(node.op, node.target, args, kwargs))
+        operand = self._as_written if op_name(node) == "aten._assert_scalar" else self._value
+        self._bind(node, self._copy(node, operand))
 
     def add_region(self, region: Region) -> None:
         if not region.outputs and not any(map(is_write, region.nodes)):  # Only its sizes were wanted.
@@ -135,11 +135,27 @@ class _Host:
         self._graph.output(map_arg(output.args[0], results.__getitem__))
         return GraphModule(self._module, self._graph).forward
 
+    def _copy(self, node: Node, operand: Callable[[Node], Any]) -> Node:
+        args, kwargs = map_arg(node.args, operand), map_arg(node.kwargs, operand)
+        return self._graph.create_node(node.op, node.target, args, kwargs)
+
+    def _as_written(self, node: Node) -> Any:
+        """For a run-time check. Tracing has assumed that it holds, so its expression may be just `True`."""
+        is_number = self._placement.places[node] is Place.NUMBER
+        tensors = [x for x in node.all_input_nodes if isinstance(traced(x), torch.Tensor)]
+        if is_number and all(x in self._nodes for x in tensors):
+            return self._copy(node, self._as_written)
+        return self._value(node)
+
     def _bind(self, node: Node, host: Node) -> None:
         self._nodes[node] = host
         value = traced(node)
         if isinstance(value, SYMBOLIC):
-            self._numbers.setdefault(torch_private.expression(value), host)
+            expression = torch_private.expression(value)
+            self._numbers.setdefault(expression, host)
+            if op_name(node) == "aten._local_scalar_dense" and getattr(expression, "is_Equality", False):
+                # A bool that is read from a tensor is traced as `symbol == 1`.
+                self._numbers.setdefault(expression.lhs, self._graph.call_function(int, (host,)))
         elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
             numbers: list[Any] = [(size, "size", (dim,)) for dim, size in enumerate(value.shape)]
             numbers += [(stride, "stride", (dim,)) for dim, stride in enumerate(value.stride())]

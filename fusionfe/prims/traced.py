@@ -69,6 +69,12 @@ def example(number: Any) -> Any:
     return torch_private.example_value(number) if isinstance(number, SYMBOLIC) else number
 
 
+def has_unknown_size(tensor: torch.Tensor) -> bool:
+    """Whether a size or a stride depends on a tensor's contents."""
+    strides = tensor.stride() if tensor.layout == torch.strided else ()
+    return any(example(number) is None for number in (*tensor.shape, *strides))
+
+
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The dims from outermost to innermost. Of two with equal strides, one of size 1 lies inside."""
     sizes, strides = list(map(example, tensor.shape)), list(map(example, tensor.stride()))
@@ -89,6 +95,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which torch computes results of this one."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def op_name(node: Node) -> str:

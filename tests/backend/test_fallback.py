@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fusionfe.prims.program import lower
 
 
 def reasons(graphs):
@@ -40,6 +44,44 @@ def test_data_dependent_sizes_and_numbers(device, compiled, check, graphs):
 
     check(compiled(fn), fn, lambda: torch.randn(20, device=device))
     assert reasons(graphs)["aten.index"] == "a size depends on a tensor's contents"
+
+
+def test_softmax_and_a_bool_that_depend_on_data(device, compiled, check):
+    def fn(x):
+        rows = x[x[:, 0] > 0]
+        return rows.softmax(0), x + torch.sym_ite((x.sum() > 0).item(), 1, 2)
+
+    run = compiled(fn)
+    for shift in (0.5, -9):
+        check(run, fn, lambda: torch.randn(6, 3, device=device) + shift)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch itself drops this check")
+def test_check_of_a_data_dependent_size_runs(device, compiled):
+    def fn(x, bound):
+        count = x[x > bound].shape[0]
+        torch._check(count == 3)
+        return x * count
+
+    run, x = compiled(fn), torch.arange(7.0, device=device)
+    assert torch.equal(run(x, x[3].clone()), x * 3)
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        run(x, x[4].clone())
+
+
+def test_op_without_tensors_waits_for_earlier_work(device):
+    """As an event that is recorded on a stream must."""
+    x, seen = torch.zeros(3, device=device), []
+
+    @torch.library.custom_op("fusionfe_test::look", mutates_args=[])
+    def look(tag: int) -> None:
+        seen.append(x.tolist())
+
+    graph = make_fx(lambda t: t.copy_(t + 1), tracing_mode="fake")(x)
+    with graph.graph.inserting_before(graph.graph.output_node()):
+        graph.graph.call_function(torch.fx.node.has_side_effect(torch.ops.fusionfe_test.look.default), (0,))
+    lower(graph, "inference")([x])
+    assert seen == [[1, 1, 1]]
 
 
 def test_control_flow(device, compiled, check):
@@ -110,10 +152,30 @@ def test_strict_names_the_op_and_the_line(compiled):
         compiled(lambda x: x.cumsum(0) + 1, options={"strict": True})(torch.ones(3))
 
 
-@pytest.mark.parametrize("setting", [{"options": {"fast": True}}, {"mode": "max-autotune"}], ids=str)
+@pytest.mark.parametrize("setting", [{"options": {"fast": True}}, {"mode": "fast"}], ids=str)
 def test_unknown_setting(compiled, setting):
-    with pytest.raises(Exception, match=r"unknown option 'fast'|has no modes"):
+    with pytest.raises(Exception, match=r"unknown (option|mode) 'fast'"):
         compiled(lambda x: x + 1, **setting)(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "setting", [{"options": {"triton.cudagraphs": True}}, {"mode": "max-autotune"}], ids=str
+)
+def test_settings_of_inductor_are_accepted(compiled, setting):
+    assert compiled(lambda x: x + 1, **setting)(torch.ones(1)) == 2
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_fallback_random_draws_as_eager(device, compiled, is_global):
+    def fn(x):
+        return F.dropout(x.sin(), 0.4) * torch.randn_like(x) + torch.empty_like(x).exponential_()
+
+    x, results = torch.randn(40, device=device, requires_grad=True), []
+    with torch._inductor.config.patch(fallback_random=is_global):
+        for run in (fn, compiled(fn, options=None if is_global else {"fallback_random": True})):
+            torch.manual_seed(3)
+            results.append([y := run(x), *torch.autograd.grad(y.sum(), x)])
+    torch.testing.assert_close(*results)
 
 
 def test_import_offers_the_backend_without_loading_dynamo():

@@ -91,6 +91,64 @@ def test_unaligned_product_is_padded(device, compiled, graphs, left_to_aten, has
     assert [graph.fused["aten.constant_pad_nd"] for graph in graphs] == [1 + has_bias, 1]
 
 
+def test_product_of_few_dynamic_rows_is_not_padded(device, compiled, graphs):
+    x, w = (torch.randn(rows, 256, device=device, dtype=torch.bfloat16) for rows in (3, 257))
+    torch._dynamo.mark_dynamic(x, 0)
+    torch.testing.assert_close(compiled(lambda x, w: F.linear(x, w))(x, w), F.linear(x, w))
+    assert not graphs[0].fused
+
+
+@pytest.mark.parametrize(
+    ("options", "backward"),
+    [
+        ({"scale_factor": (2, 3)}, None),
+        ({"size": (7, 10)}, "upsample_nearest2d_backward"),
+        ({"size": (7, 3), "mode": "bilinear", "align_corners": True}, "upsample_bilinear2d_backward"),
+        ({"scale_factor": 0.7, "mode": "bilinear"}, "upsample_bilinear2d_backward"),
+    ],
+    ids=str,
+)
+def test_resize_has_no_scatter_in_its_backward(device, compiled, left_to_aten, options, backward):
+    left_to_aten.add(backward)
+    compare(compiled, lambda x: F.interpolate(x * 2, **options), leaf(2, 3, 4, 5, device=device))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resize_of_a_dynamic_batch(device, compiled, mode):
+    x = leaf(2, 3, 4, device=device)
+    torch._dynamo.mark_dynamic(x, 0)
+    compare(compiled, lambda t: F.interpolate(t, size=7, mode=mode), x)
+
+
+def _fill_cache(cache, rows, new):
+    cache[:, rows] = new * 2
+    return cache.sum(1)
+
+
+def _read_old_cache(cache, rows, new):
+    updated = cache.index_copy(1, rows, new)
+    total = updated + cache.t().t()
+    cache.copy_(updated)
+    return total
+
+
+def _return_copy_of_cache(cache, rows, new):
+    updated = cache.index_copy(1, rows, new)
+    cache.copy_(updated)
+    return updated
+
+
+@pytest.mark.parametrize("fn", [_fill_cache, _read_old_cache, _return_copy_of_cache])
+def test_scatter_into_an_input_runs_in_place(device, compiled, check, graphs, fn):
+    def make():
+        rows = torch.tensor([4, 1], device=device)
+        return torch.randn(3, 6, device=device), rows, torch.randn(3, 2, device=device)
+
+    (result,), (cache, *_) = check(compiled(fn), fn, make)
+    assert result.data_ptr() != cache.data_ptr()
+    assert ("aten.copy_" in graphs[0].fused) == (fn is not _fill_cache)
+
+
 def test_convolution_bias_is_fused(device, compiled, graphs, left_to_aten):
     left_to_aten.update(["convolution", "convolution_backward"])
     args = leaf(2, 3, 6, 6, device=device), leaf(4, 3, 3, 3, device=device), leaf(4, device=device)

@@ -328,6 +328,11 @@ def test_install_is_reversible(device):
         assert stock.make_traced(lambda t: t.add_(1))(x, executor="nvfuser").tolist() == [1] * 3
         assert stock.make_traced(torch.neg)(x).tolist() == stock.execute(graph, x - 3).tolist()
         assert len(traces) == 2
+        assert (
+            torch._prims.context.TorchRefsNvfuserCapabilityMode
+            is fusionfe.prims.TorchRefsNvfuserCapabilityMode
+        )
     assert (stock.execute, stock.make_traced) == originals
+    assert not hasattr(torch._prims.context, "TorchRefsNvfuserCapabilityMode")
     with pytest.raises(ValueError, match="nvfuser"):
         stock.execute(graph, x, executor="nvfuser")

@@ -121,7 +121,7 @@ def _fma(a: Any, b: Any, c: Any) -> Value:
     return a * b + c
 
 
-@rule("aten.div prims.div")
+@rule("aten.div aten.true_divide prims.div")
 def _div(out: Result, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     operands = _promoted(out, (a, b), out.dtype, rounded=rounding_mode is not None)
     if rounding_mode == "floor":
