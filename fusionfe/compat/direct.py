@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from fusionfe import validation
 from fusionfe.compat.definition import Definition
-from fusionfe.compat.modules import INTROSPECTION, MULTI_GPU, SCHEDULING, refusal
+from fusionfe.compat.modules import INTROSPECTION, MULTI_GPU, SCHEDULING, new_module, refusal
 from fusionfe.compat.printing import DirectPrinter
 from fusionfe.fusion import Fusion, FusionExecutorCache
 from fusionfe.records.handles import Scalar, Tensor
@@ -53,6 +53,7 @@ class FusionDefinition(Definition):
     def __exit__(self, *exception: object) -> None:
         _open.definitions.remove(self)
         super().__exit__(*exception)
+        self.ops = open_ops  # In nvFuser any `fd.ops` serves the definition that is open.
 
     def validate_definition(self) -> tuple[bool, str | None]:
         """Whether there is something to execute, and if not, why."""
@@ -84,11 +85,13 @@ def _innermost() -> FusionDefinition:
     return _open.definitions[-1]
 
 
-def op_of_open_definition(name: str) -> Callable[..., Any]:
-    """The `__getattr__` of the module `ops`."""
+def _op_of_open_definition(name: str) -> Callable[..., Any]:
     if name.startswith("_") or not hasattr(FusionDefinition._operators, name):
         raise AttributeError(f"there is no op {name!r}")
     return lambda *args, **kwargs: getattr(_innermost().ops, name)(*args, **kwargs)
+
+
+open_ops: Any = new_module("nvfuser_direct.ops", __getattr__=_op_of_open_definition)
 
 
 def define_tensor(*args: Any, **kwargs: Any) -> Tensor:

@@ -19,10 +19,15 @@ SCHEDULING_CLASSES = """CacheOp CircularBufferOptions ClusterDims CompileParams 
     SupportedVectorization"""
 
 
+def new_module(name: str, /, **attributes: Any) -> ModuleType:
+    module = module_from_spec(ModuleSpec(name, None, is_package=True))
+    vars(module).update(attributes)
+    return module
+
+
 def add_submodule(name: str, source: ModuleType | None = None, /, **attributes: Any) -> ModuleType:
     """Makes `name` importable: as `source`, or as a new module. Its parent must be imported."""
-    module = source or module_from_spec(ModuleSpec(name, None, is_package=True))
-    vars(module).update(attributes)
+    module = source or new_module(name, **attributes)
     parent, _, child = name.rpartition(".")
     sys.modules[name] = module
     setattr(sys.modules[parent], child, module)

@@ -48,6 +48,15 @@ def test_module_level_forms(direct, device):
     assert not hasattr(direct.ops, "softmax")
 
 
+def test_ops_of_a_finished_definition_record_into_the_open_one(direct):
+    earlier = plus(direct, 2)
+    with direct.FusionDefinition() as fd:
+        fd.add_output(earlier.ops.add(fd.define_tensor([-1]), 1))
+    with earlier:
+        earlier.add_output(earlier.ops.add(earlier.define_tensor([-1]), 1))
+    assert fd.fusion == earlier.fusion == plus(direct, 1).fusion and fd.ops is direct.ops
+
+
 def test_repr_is_spelt_as_in_nvfuser(direct):
     with direct.FusionDefinition() as fd:
         x = fd.define_tensor([-1, -1], True, DataType.Half)

@@ -13,7 +13,7 @@ from fusionfe.compat.direct import (
     define_scalar,
     define_tensor,
     get_val_tolerances,
-    op_of_open_definition,
+    open_ops,
     translate_fusion,
     validate_with_auto_inferred_outputs,
 )
@@ -56,7 +56,7 @@ __all__ = [
 ]
 __path__: list[str] = []
 
-ops = modules.add_submodule(f"{__name__}.ops", __getattr__=op_of_open_definition)
+ops = modules.add_submodule(f"{__name__}.ops", open_ops)
 modules.add_submodule(f"{__name__}.pytorch_utils", pytorch_utils)
 modules.add_submodule(f"{__name__}.benchmark_utils", benchmark_utils)
 modules.add_submodule(f"{__name__}.nvfuser_direct_version", _version)
