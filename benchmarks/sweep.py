@@ -34,7 +34,7 @@ from fusionfe.ir.sizes import value_of
 
 from . import timing, workloads
 
-_HINTS = {"load_hint": ("CACHED", "LAST_USE"), "store_hint": ("CACHED", "LAST_USE")}
+_HINTS = {"store_hint": ("CACHED", "LAST_USE")}
 
 
 def _forced(kernel: int, plan: Plan) -> Any:

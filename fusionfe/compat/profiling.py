@@ -117,17 +117,18 @@ def _describe(number: int, step: Loaded | Call) -> KernelProfile:
         read, written = sum(view.buffer.nbytes for view in step.views), sum(x.nbytes for x in step.results)
         return KernelProfile(step.name, number, "expr_eval", read, written)
     launch, loaded = step[0]
-    kernel, work = launch.kernel, launch.geometry.work
+    kernel, geometry, work = launch.kernel, launch.geometries[0], launch.geometries[0].work
     if work.sides:
         scheduler = "inner_outer_persistent"
     elif len(work.sweeps) > 1:
-        scheduler = "outer_persistent" if launch.geometry.plan.columns else "inner_persistent"
+        scheduler = "outer_persistent" if geometry.plan.columns else "inner_persistent"
     else:
         scheduler = "reduction" if work.reductions else "pointwise"
-    read = sum(work.nest.reads.values())
-    profile = KernelProfile(kernel.name, number, scheduler, read, work.nest.nbytes - read)
+    nests = [part.work.nest for part in launch.geometries]
+    read = sum(count for nest in nests for count in nest.reads.values())
+    profile = KernelProfile(kernel.name, number, scheduler, read, sum(nest.nbytes for nest in nests) - read)
     profile.grid_str, profile.block_str, profile.cluster_str = (
-        f"[{size}, 1, 1]" for size in (int(launch.geometry.blocks), kernel.threads, kernel.cluster)
+        f"[{size}, 1, 1]" for size in (int(launch.blocks), kernel.threads, kernel.cluster)
     )
     profile.shared_mem_str, profile.registers = f"[{kernel.shared_bytes}, 0]", loaded.registers
     return profile

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 
 from fusionfe.executor.emit import Launch, emit
-from fusionfe.executor.nest import Nest
+from fusionfe.executor.nest import Bundle, Nest
 from fusionfe.executor.plan.geometry import Geometry
 from fusionfe.executor.plan.heuristics import plans, work_of
 from fusionfe.executor.plan.plan import Infeasible, Plan
@@ -56,50 +56,57 @@ def _finishing_nest(geometry: Geometry, partials: list[Buffer]) -> Nest:
     return nest.rewritten(swept if same(block.extent, 1) else axes, {}, lambda e: new.get(e, e))
 
 
-def _launches(work: Work, plan: Plan, target: Target) -> list[Launch]:
-    geometry = Geometry(Space(work, plan.columns), plan, target)
-    if not work.sides:
-        return [emit(geometry, [])]
+def _launches(geometry: Geometry) -> list[Launch]:
+    if not geometry.work.sides:
+        return [emit([geometry])]
     layout = Layout.dense((geometry.teams, geometry.space.element.extent))
-    partials = [Buffer(side.dtype, layout) for side in work.sides]
-    return [emit(geometry, partials), *next(candidates(_finishing_nest(geometry, partials), target))]
+    partials = [Buffer(side.dtype, layout) for side in geometry.work.sides]
+    finish = candidates(_finishing_nest(geometry, partials), geometry.target)
+    return [emit([geometry], partials), *next(finish)]
 
 
-def _relaxed(preferred: Iterable[Plan], is_resident: bool) -> Iterator[Plan]:
-    """Each plan, and then the same with twice the registers for a block."""
-    for plan in preferred:
-        yield plan
-        fixed_grid = plan.split > 1 and not plan.cluster and not plan.stages and is_resident
-        if plan.blocks_per_sm > 1 and not fixed_grid:  # Half as many blocks could not all be resident.
-            yield replace(plan, blocks_per_sm=plan.blocks_per_sm // 2)
-
-
-def candidates(nest: Nest, target: Target) -> Iterator[list[Launch]]:
-    """The launches of each feasible plan, best first."""
+def _nest_candidates(nest: Nest, target: Target) -> Iterator[list[Launch]]:
     work = work_of(nest)
     chooser = _chooser.get()
     if chooser and (forced := chooser(work, next(plans(work, target)))):
-        yield _launches(work, forced, target)
+        yield _launches(Geometry(Space(work, forced.columns), forced, target))
         return
-    for plan in _relaxed(plans(work, target), len(work.sweeps) > 1):
-        try:
-            yield _launches(work, plan, target)
-        except Infeasible:
-            continue
+    for plan in plans(work, target):
+        with suppress(Infeasible):
+            geometry = Geometry(Space(work, plan.columns), plan, target)
+            yield _launches(geometry)
+            # The same with twice the registers for a block, unless all these blocks must be resident.
+            if plan.blocks_per_sm > 1 and (plan.stages or not geometry.cooperative):
+                roomy = replace(plan, blocks_per_sm=plan.blocks_per_sm // 2)
+                yield _launches(Geometry(geometry.space, roomy, target))
+
+
+def candidates(step: Nest | Bundle, target: Target) -> Iterator[list[Launch]]:
+    """The launches of each feasible plan, best first."""
+    if isinstance(step, Nest):
+        yield from _nest_candidates(step, target)
+        return
+    apart = [launch for nest in step.nests for launch in next(_nest_candidates(nest, target))]
+    by_threads: dict[int, list[Geometry]] = {}
+    for launch in apart:
+        by_threads.setdefault(launch.kernel.threads, []).extend(launch.geometries)
+    with suppress(Infeasible):
+        yield [emit(geometries) for geometries in by_threads.values()]
+    yield apart
 
 
 def _can_run(launch: Launch, loaded: LoadedKernel) -> bool:
     if launch.kernel.cooperative:
-        return launch.geometry.blocks <= loaded.resident_blocks
+        return launch.blocks <= loaded.resident_blocks
     return launch.kernel.cluster == 1 or loaded.resident_blocks > 0
 
 
 Loaded = list[tuple[Launch, LoadedKernel]]
 
 
-def load_best(nests: Sequence[Nest], runtime: Runtime, target: Target) -> list[Loaded]:
+def load_best(steps: Sequence[Nest | Bundle], runtime: Runtime, target: Target) -> list[Loaded]:
     """Compiles all first plans together, then the next plans of those that spill or cannot be resident."""
-    pending = {number: candidates(nest, target) for number, nest in enumerate(nests)}
+    pending = {number: candidates(step, target) for number, step in enumerate(steps)}
     best: dict[int, tuple[int, Loaded]] = {}
     while tried := {
         number: launches for number, options in pending.items() if (launches := next(options, None))
@@ -114,6 +121,6 @@ def load_best(nests: Sequence[Nest], runtime: Runtime, target: Target) -> list[L
                     best[number] = spilled, loaded
                 if spilled <= _TOLERATED_SPILL:
                     del pending[number]
-    if len(best) < len(nests):
+    if len(best) < len(steps):
         raise Infeasible("no plan can run on this device")
-    return [best[number][1] for number in range(len(nests))]
+    return [best[number][1] for number in range(len(steps))]

@@ -149,7 +149,7 @@ def generate(graph: Graph, steps: Sequence[Loaded | Call], signature: Signature,
             writer.call(writer.constant(step.function), step.arguments, step.results)
             continue
         for launch, kernel in step:
-            function = writer.once(f"{writer.constant(kernel)}.bind({launch.geometry.blocks})")
+            function = writer.once(f"{writer.constant(kernel)}.bind({launch.blocks})")
             writer.call(function, launch.operands)
     check_flag = "if flag[0]: raise_index_error(flag)"
     if runtime.device.type == "cpu":  # The kernels have finished, so this very call can raise.

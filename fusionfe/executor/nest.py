@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -133,3 +134,18 @@ class Nest:
         new = rewrite((store.value for store in self.stores), mapping, replace)
         stores = (Store(s.buffer, s.offset.substitute(mapping), new[s.value]) for s in self.stores)
         return Nest(tuple(axes), tuple(stores))
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Nests that may run at the same time."""
+
+    nests: tuple[Nest, ...]
+
+    @property
+    def stores(self) -> list[Store]:
+        return [store for nest in self.nests for store in nest.stores]
+
+    @property
+    def reads(self) -> dict[Buffer, int]:
+        return sum((Counter(nest.reads) for nest in self.nests), Counter())

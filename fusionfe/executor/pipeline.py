@@ -10,7 +10,6 @@ from typing import Any
 
 from fusionfe.executor.kernels import Loaded, load_best
 from fusionfe.executor.launcher import Bind, generate
-from fusionfe.executor.nest import Nest
 from fusionfe.executor.plan.heuristics import unplannable
 from fusionfe.executor.runtime.interface import Runtime, Target
 from fusionfe.executor.segment import Segment, segment
@@ -44,6 +43,6 @@ def compile_program(
     """Compiles every kernel. The result checks the guards, and gives a launcher if they hold."""
     graph, segments = segmented(program, signature, target)
     steps = [segment.step for segment in segments]
-    kernels = iter(load_best([step for step in steps if isinstance(step, Nest)], runtime, target))
+    kernels = iter(load_best([step for step in steps if not isinstance(step, Call)], runtime, target))
     loaded = [step if isinstance(step, Call) else next(kernels) for step in steps]
     return generate(graph, watch(loaded) if watch else loaded, signature, runtime)

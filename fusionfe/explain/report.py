@@ -10,7 +10,7 @@ from typing import Any
 
 from fusionfe.executor.emit import Launch
 from fusionfe.executor.kernels import candidates
-from fusionfe.executor.nest import traffic
+from fusionfe.executor.nest import Bundle, traffic
 from fusionfe.executor.pipeline import segmented
 from fusionfe.executor.runtime import Target, cuda_runtime, target_named
 from fusionfe.executor.segment import Segment
@@ -158,21 +158,21 @@ def definition_html(program: Program) -> str:
 
 
 def _kernel_report(launch: Launch) -> KernelReport:
-    kernel, geometry = launch.kernel, launch.geometry
+    kernel = launch.kernel
     return KernelReport(
         kernel.name,
-        geometry.describe(),
-        int(geometry.blocks),
+        launch.description,
+        int(launch.blocks),
         kernel.threads,
         kernel.cluster,
         kernel.cooperative,
         kernel.shared_bytes,
-        geometry.target.arch,
+        launch.geometries[0].target.arch,
         kernel.source,
     )
 
 
-def _bytes_moved(step: Step) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+def _bytes_moved(step: Step | Bundle) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
     """Read, and written."""
     if not isinstance(step, Call):
         return step.reads, {store.buffer: traffic(store) for store in step.stores}

@@ -140,7 +140,7 @@ class Clamped(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op(Expr):
-    """An op of the element-wise table, "cast", or a random draw of (seed, offset, block, word)."""
+    """An op of the element-wise table, "cast", or a random draw of (seed, offset, position)."""
 
     name: str
     inputs: tuple[Expr, ...]

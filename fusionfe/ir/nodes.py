@@ -1,6 +1,7 @@
 """Builds core nodes, and folds what can be folded without changing any value."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,8 @@ from fusionfe.ir.sizes import Shape, Size, product, same_shape
 from fusionfe.records.dtypes import Number, compute_dtype, extremes
 
 _MOST_JOINED = 16  # Longer cats become cats of cats, so that no kernel tests hundreds of conditions.
+_MOST_UNROLLED = 3  # From four elements on, a reduction can load them as a pack.
+_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -163,11 +166,18 @@ def joined(pieces: Sequence[Node], dim: int) -> Node:
 
 def drawn(name: str, dtype: torch.dtype, shape: Shape, seed: Expr, counter: Expr) -> Node:
     """Standard uniform or normal values, each a function of its row-major index."""
-    flat, per_block = flatten(own_index(shape), shape), 16 // dtype.itemsize
-    if product(shape) == 0:
-        flat = ZERO
-    place = Position(torch.uint64, flat // per_block), Position(torch.int32, flat % per_block)
-    return Formula(dtype, shape, Op(dtype, name, (seed, counter, *place)))
+    flat = ZERO if product(shape) == 0 else flatten(own_index(shape), shape)
+    return Formula(dtype, shape, Op(dtype, name, (seed, counter, Position(torch.int64, flat))))
+
+
+def _unrolled(kind: str, node: Node, dims: tuple[int, ...], shape: Shape) -> Node:
+    """A reduction as element-wise ops, which fuse with anything."""
+    terms = [constant(0, node.dtype)] if kind == "sum" else []  # A sum of -0.0 is 0.0.
+    for point in itertools.product(*(range(int(node.shape[dim])) for dim in dims)):
+        fixed, kept = dict(zip(dims, point)), iter(own_index(shape))
+        index = [ZERO + fixed[dim] if dim in fixed else next(kept) for dim in range(len(node.shape))]
+        terms.append(reindex(node, shape, index))
+    return functools.reduce(functools.partial(apply, _COMBINERS[kind]), terms)
 
 
 def reduced(kind: str, node: Node, dims: tuple[int, ...], name: str = "value") -> Node:
@@ -185,6 +195,8 @@ def reduced(kind: str, node: Node, dims: tuple[int, ...], name: str = "value") -
             node, shape, [ZERO if dim in dims else next(kept) for dim in range(len(node.shape))]
         )
         return apply("sub", element, element) if name == "squares" else element
+    if isinstance(count, int) and count <= _MOST_UNROLLED and kind in _COMBINERS and dtype.is_floating_point:
+        return _unrolled(kind, node, dims, shape)
     inputs: tuple[Node, ...] = (node,)
     if name == "index":
         index = own_index(node.shape)

@@ -159,6 +159,12 @@ CASES = {
         lambda: [rand(3, 1544), rand(3, 1544)],
         rows(8, 32, **ALL_HOMES),
     ),
+    "peeled draw": (
+        "peeled",
+        dropout_norm,
+        lambda: [rand(9, 515), rand(9, 515)],
+        rows(8, 32, in_registers=2),
+    ),
     "held masked": (
         "read again",
         masked_centring,
@@ -185,7 +191,7 @@ CASES = {
     ),
     "split row": ("the grid", sum_and_argmax(1), lambda: [rand(3, 9001)], rows(8, 64, split=5, batch=2)),
     "split columns": ("the grid", sum_and_argmax(0), lambda: [rand(301, 88)], columns(8, 8, 4, split=3)),
-    "thread a column": ("1 thread", sum_and_argmax(1), lambda: [rand(7, 3, 52)], columns(4, 1, 64)),
+    "thread a column": ("1 thread", sum_and_argmax(1), lambda: [rand(7, 5, 52)], columns(4, 1, 64)),
     "stripes in registers": (
         "in registers",
         softmax,

@@ -210,3 +210,58 @@ def test_a_narrowing_transposition_goes_through_a_tile():
 
     (kernel,) = explained(define, meta(ROWS, WIDTH)).kernels
     assert "Tiled transpose" in kernel.plan
+
+
+SIZES = [(300, 40), (7,), (5000,), (33, 3, 9), (70_000,), (2,)]
+
+
+def test_unrelated_steps_of_any_size_share_a_launch():
+    def define(ops, *tensors):
+        return [ops.sum(x) if number % 2 else ops.exp(x) for number, x in enumerate(tensors)]
+
+    (segment,) = explained(define, *(meta(1 + n, 1000) for n in range(12))).segments
+    assert len(segment.kernels) <= 3  # one for each size of block
+
+
+def test_a_bundle_of_updates_and_totals(device, check, fused):
+    def define(fd, *tensors):
+        for x in tensors[:6]:
+            fd.ops.copy_to(x, x * 2.0 + 1.0)
+        for x in tensors[6:]:
+            fd.add_output(fd.ops.sum(x))
+
+    def eager(*tensors):
+        for x in tensors[:6]:
+            x.mul_(2).add_(1)
+        return [x.sum() for x in tensors[6:]]
+
+    run = fused(define)
+    for grown in range(5):  # The last have symbolic sizes.
+        shapes = [(size + grown, *rest) for size, *rest in [*SIZES, (40_000,), (90_000,), (50, 4), (60_000,)]]
+        check(run, eager, lambda: [torch.randint(9, shape, device=device).float() for shape in shapes])
+
+
+def test_a_bundle_keeps_reads_before_writes(device, check, fused):
+    def define(fd, *tensors):
+        for x in tensors:
+            fd.add_output(fd.ops.flip(x, [0]) * 2.0)
+            fd.ops.copy_to(x, x + 1.0)
+
+    def eager(*tensors):
+        return [(x.flip(0) * 2, x.add_(1))[0] for x in tensors]
+
+    check(fused(define), eager, lambda: [torch.randn(shape, device=device) for shape in SIZES])
+
+
+def test_a_long_cat_moves_its_pieces_at_most_twice():
+    pieces = [meta(1024, 8 + n % 5 * 8) for n in range(200)]
+    report = explained(lambda ops, *xs: [ops.cat([-x for x in xs], 1)], *pieces)
+    assert report.nbytes <= 2 * report.floor_bytes
+
+
+def test_a_sum_of_three_fuses_with_anything():
+    def define(ops, a, b):
+        return [ops.max(ops.sum((a - b) * (a - b), [2]), [1])]
+
+    (segment,) = explained(define, meta(ROWS, 1, 3), meta(1, WIDTH, 3)).segments
+    assert segment.nbytes == 4 * (4 * ROWS + 3 * WIDTH)

@@ -58,7 +58,6 @@ def _varied(plan, work, target, rng):
     changes = {
         "vector": max(plan.vector // 2, 1),
         "batch": rng.choice([1, 2, 4]),
-        "load_hint": "CACHED",
     }
     if work.over and not work.sides:
         changes |= {
@@ -82,14 +81,16 @@ def _choose(work, target, rng):
     plan = _varied(plan, work, target, rng) if rng.random() < 0.7 else plan
     try:
         with forcing(lambda other, default: plan if other.nest.stores == work.nest.stores else None):
-            geometry = next(candidates(work.nest, target))[0].geometry
+            geometry = next(candidates(work.nest, target))[0].geometries[0]
     except Infeasible:
         return None
     return None if geometry.cooperative and geometry.blocks > target.sms else plan
 
 
 def _counted(steps, seen):
-    for geometry in (launch.geometry for step in steps if isinstance(step, list) for launch, _ in step):
+    launches = [launch for step in steps if isinstance(step, list) for launch, _ in step]
+    seen["bundles"] += sum(len(launch.geometries) > 1 for launch in launches)
+    for geometry in (geometry for launch in launches for geometry in launch.geometries):
         features = {
             "kernels": True,
             "peeled": geometry.peel is not None,

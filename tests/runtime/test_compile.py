@@ -34,7 +34,7 @@ def entries(cache):
 @pytest.mark.parametrize("arch", [75, 80, 89, 90])
 def test_packs_stay_in_registers(kernel, arch):
     preamble = """template <class T> DEV void scale(T* x) {
-          const auto p = load_unaligned<8, LAST_USE>(x + 3 * threadIdx.x);
+          const auto p = load_unaligned<8>(x + 3 * threadIdx.x);
           Wide<T> v[8];
           UNROLL for (int j = 0; j < 8; j++) v[j] = p[j] * 3;
           store_pack<LAST_USE>(x, pack<T>(v));

@@ -81,7 +81,7 @@ def test_packs_of_each_width_at_each_alignment(runtime, kernel, name, dtype):
     preamble = """
         struct Pair { double re, im; };
         template <int N, Hint HINT, class T> DEV void reverse(const T* from, T* to) {
-          auto p = load_unaligned<N, HINT>(from);
+          auto p = load_unaligned<N>(from);
           keep_packed(p);
           Wide<T> v[N];
           UNROLL for (int j = 0; j < N; j++) v[j] = p[N - 1 - j];

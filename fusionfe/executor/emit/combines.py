@@ -10,6 +10,7 @@ import torch
 from fusionfe.executor.emit.text import Service, Text
 from fusionfe.executor.emit.values import Values
 from fusionfe.executor.plan.geometry import Geometry
+from fusionfe.executor.plan.plan import Infeasible
 from fusionfe.executor.plan.work import state_bytes
 from fusionfe.executor.runtime.interface import COUNTERS
 from fusionfe.ir.expr import Field, Reduced
@@ -90,13 +91,13 @@ class Adder:
                 lane.text.line(f"{self.state}[{lane.k}].{member}.add<1>({elements});")
 
 
-def combine(states: States, geometry: Geometry, is_last: bool) -> Buffer | None:
-    """Leaves the totals in the threads' own states. Returns the workspace, if it needs one.
+def combine(states: States, geometry: Geometry, is_last: bool) -> None:
+    """Leaves the totals in the threads' own states.
 
     After the kernel's last combine over the grid, only one block of each group goes on.
     """
     if geometry.combines_in_thread:
-        return None
+        return
     text, plan, state = states.text, geometry.plan, states.name
     places = {}
     for piece, nbytes in geometry.scratch(states.reductions).items():
@@ -111,7 +112,7 @@ def combine(states: States, geometry: Geometry, is_last: bool) -> Buffer | None:
         if geometry.cluster > 1:
             text.line(f"{state} = combine_cluster<{plan.split}>({state}, {places['inbox']}, part);")
         if not geometry.on_grid:
-            return None
+            return
         text.line(f"if (threadIdx.x == 0) {totals}[0] = {state};")
     else:
         own = state
@@ -123,7 +124,6 @@ def combine(states: States, geometry: Geometry, is_last: bool) -> Buffer | None:
         if geometry.cluster > 1:
             text.line(f"combine_cluster<{shape}>({totals}, {places['inbox']}, part);")
 
-    workspace = None
     if geometry.on_grid:
         words = geometry.groups * plan.split * state_bytes(states.reductions) // 4
         workspace = Buffer(torch.int32, Layout.dense((geometry.tiles * words,)))
@@ -132,7 +132,10 @@ def combine(states: States, geometry: Geometry, is_last: bool) -> Buffer | None:
         text.line(f"publish<{shape}>({totals}, {partials}, part);")
         if is_last:
             # Barriers leave a counter's top bit set, so tickets have counters of their own.
-            counter = f"{counters} + {COUNTERS // 2} + tile"
+            counter = f"{counters} + {text.size(COUNTERS // 2 + text.tickets)} + tile"
+            text.tickets += geometry.tiles
+            if text.tickets > COUNTERS // 2:
+                raise Infeasible("too many groups are split")
             text.line(f"if (!comes_last<{plan.split}>({counter}, {places['ticket']})) return;")
         else:
             text.line(f"grid_barrier<{plan.split}>({counters} + tile, part);")
@@ -144,7 +147,6 @@ def combine(states: States, geometry: Geometry, is_last: bool) -> Buffer | None:
         text.line(f"UNROLL for (int k = 0; k < {plan.vector}; k++) {state}[k] = {totals}[{column}];")
     else:
         text.line(f"{state} = {totals}[{f'{first} / {geometry.fold}'.removesuffix(' / 1')}];")
-    return workspace
 
 
 def combine_sides(states: States, geometry: Geometry, sums: str) -> None:

@@ -156,10 +156,7 @@ class Items:
         else:
             loop = f"for ({index} start = 0; start < {size}; start += {batch})"
         with text.block("" if whole else f"{'UNROLL' if unrolled else 'NO_UNROLL'} {loop}"):
-            hint = (
-                geometry.plan.load_hint if number and is_last and self.stretch.home == "memory" else "CACHED"
-            )
-            names = self._load_batch(outer, loads, hint, batch, slot, batched())
+            names = self._load_batch(outer, loads, batch, slot, batched())
             if in_flight == 1:
                 text.line("wait_copies<0>();")
             elif in_flight:
@@ -179,7 +176,6 @@ class Items:
         self,
         outer: Values,
         loads: list[Load],
-        hint: str,
         batch: int,
         slot: str,
         loop: AbstractContextManager[Values],
@@ -197,7 +193,7 @@ class Items:
         with loop as scope:
             for load, array in arrays.items():
                 if load not in scattered:
-                    text.line(f"{array}[{slot}] = {scope.load_pack(load, hint)};")
+                    text.line(f"{array}[{slot}] = {scope.load_pack(load)};")
                     scope.names[load] = scope.lane_of(load, f"{array}[{slot}]")
             if scattered:
                 with scope.lanes(scattered) as lane:

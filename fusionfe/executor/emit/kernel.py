@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from fusionfe.executor.emit.combines import States, combine, combine_sides
 from fusionfe.executor.emit.items import Items
 from fusionfe.executor.emit.prefetch import many_tiles, one_tile
-from fusionfe.executor.emit.text import Operand
-from fusionfe.executor.emit.thread import Thread
+from fusionfe.executor.emit.text import Operand, Text
+from fusionfe.executor.emit.thread import Thread, needs_wide_indices
 from fusionfe.executor.nest import Nest, Store
 from fusionfe.executor.plan.geometry import Geometry
 from fusionfe.executor.plan.plan import Infeasible
@@ -18,33 +19,38 @@ from fusionfe.executor.runtime.interface import Kernel
 from fusionfe.ir.expr import Field, Load, Op, walk
 from fusionfe.ir.index import Axis, at, flatten
 from fusionfe.ir.layout import Buffer
+from fusionfe.ir.sizes import Size, same
 
 
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
-    geometry: Geometry
+    geometries: tuple[Geometry, ...]  # Each gets its own range of the blocks.
     operands: tuple[Operand, ...]  # one for each of the kernel's parameters
-    workspaces: tuple[Buffer, ...]
+    description: str
+
+    @property
+    def blocks(self) -> Size:
+        return sum(geometry.blocks for geometry in self.geometries)
 
 
-def _name(nest: Nest) -> str:
+def _name(nests: Sequence[Nest]) -> str:
     """Says what the kernel does, for profilers: its reductions, and its least ordinary ops."""
     ordinary = ("neg", "where", "truediv", "div", "mul", "sub", "add", "cast")
-    used = [e.name for e in nest.exprs if isinstance(e, Op)]
+    used = [e.name for nest in nests for e in nest.exprs if isinstance(e, Op)]
     ops = [name for name in used if name not in ordinary] or [name for name in ordinary if name in used]
-    words = dict.fromkeys([*(reduction.kind for reduction in nest.reductions), *ops])
+    words = dict.fromkeys([*(reduction.kind for nest in nests for reduction in nest.reductions), *ops])
     return "_".join(["fused", *list(words)[:4]]) if words else "fused_copy"
 
 
 class _Emitter(Thread):
-    def __init__(self, geometry: Geometry, side_sums: list[Buffer]) -> None:
-        super().__init__(geometry)
+    def __init__(self, geometry: Geometry, text: Text, side_sums: Sequence[Buffer]) -> None:
+        super().__init__(geometry, text)
         self.side_sums = side_sums
-        self.workspaces: list[Buffer] = []
         self.sides = States(self.text, self.work.sides, per_lane=True) if self.work.sides else None
 
-    def emit(self) -> Launch:
+    def emit(self, block: str) -> None:
+        """`block` is code for the block's number among those of this nest."""
         geometry, plan, work, text = self.geometry, self.plan, self.work, self.text
         stores = [store for store in work.nest.stores if store not in work.finishing_stores]
         for buffer in (*(store.buffer for store in stores), *self.side_sums):
@@ -55,7 +61,7 @@ class _Emitter(Thread):
 
         if geometry.cluster > 1:
             text.line("cluster_arrive();")
-        self.place()
+        self.place(block)
         with many_tiles(self, self.sides) if plan.stages else one_tile(self):
             for number in range(len(work.sweeps)):
                 self._sweep(number)
@@ -63,27 +69,13 @@ class _Emitter(Thread):
         if self.sides:
             self._store_sides(self.sides)
 
-        if text.shared_bytes > geometry.target.shared_per_block:
-            raise Infeasible("it needs more shared memory than a block can have")
-        name = _name(work.nest)
-        source = text.source(geometry.describe(), name, f"{geometry.threads}, {plan.blocks_per_sm}")
-        _, _, formats, operands = zip(*text.parameters.values())
-        kernel = Kernel(
-            name,
-            source,
-            "".join(formats),
-            geometry.threads,
-            text.shared_bytes,
-            geometry.cluster,
-            geometry.cooperative,
-        )
-        return Launch(kernel, geometry, operands, tuple(self.workspaces))
-
     def _sweep(self, number: int) -> None:
         geometry, text, sweeps = self.geometry, self.text, self.work.sweeps
         sweep, is_last = sweeps[number], number == len(sweeps) - 1
         # The last sweep starts with what is at hand, and reads the rest backwards while L2 still has it.
-        homes = ("registers", "memory", "shared") if number else ("memory", "registers", "shared")
+        homes = ["registers", "memory", "shared"] if number else ["memory", "registers", "shared"]
+        if self.plan.stages > 1:  # Only a row's ends are in registers, and they arrive last.
+            homes = ["shared", "registers"]
         streams = any(items.stretch.home == "memory" for items in self.items)
         text.line()
         if number == 0 and not streams:
@@ -110,8 +102,7 @@ class _Emitter(Thread):
             self.values.compute(e for e in loads if not any(map(is_result, walk([e], is_result))))
             if geometry.cluster > 1 and not self.plan.stages:
                 text.line("cluster_wait();")
-        if workspace := combine(states, geometry, is_last):
-            self.workspaces.append(workspace)
+        combine(states, geometry, is_last)
         states.name_results(self.values, [e for e in self.work.nest.exprs if isinstance(e, Field)])
 
     def _visit(self, items: Items, number: int, states: States | None) -> None:
@@ -175,6 +166,37 @@ class _Emitter(Thread):
                             pass
 
 
-def emit(geometry: Geometry, side_sums: list[Buffer]) -> Launch:
-    """`side_sums` has a buffer for the partial sums of each of the work's sides."""
-    return _Emitter(geometry, side_sums).emit()
+def emit(geometries: Sequence[Geometry], side_sums: Sequence[Buffer] = ()) -> Launch:
+    """Several geometries must be of a bundle, and have equal blocks.
+
+    `side_sums` has a buffer for the partial sums of each of a lone nest's sides.
+    """
+    first, is_bundle = geometries[0], len(geometries) > 1
+    text = Text(any(map(needs_wide_indices, geometries)))
+    block, shared_bytes = f"{text.index_type}(blockIdx.x)", 0
+    start: Size = 0
+    for geometry in geometries:
+        end = start + geometry.blocks
+        with text.block(f"if ({block} < {text.size(end)})" if is_bundle else None):
+            _Emitter(geometry, text, side_sums).emit(
+                block if same(start, 0) else f"({block} - {text.size(start)})"
+            )
+            if is_bundle:
+                text.line("return;")
+        start, shared_bytes, text.shared_bytes = end, max(shared_bytes, text.shared_bytes), 0
+    if shared_bytes > first.target.shared_per_block:
+        raise Infeasible("it needs more shared memory than a block can have")
+
+    name = _name([geometry.work.nest for geometry in geometries])
+    description = first.describe()
+    if is_bundle:
+        description = (
+            f"{len(geometries)} unrelated parts, each on blocks of its own. The first: {description}"
+        )
+    bounds = f"{first.threads}, {min(geometry.plan.blocks_per_sm for geometry in geometries)}"
+    source = text.source(description, name, bounds)
+    _, _, formats, operands = zip(*text.parameters.values())
+    kernel = Kernel(
+        name, source, "".join(formats), first.threads, shared_bytes, first.cluster, first.cooperative
+    )
+    return Launch(kernel, tuple(geometries), operands, description)

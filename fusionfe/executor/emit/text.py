@@ -84,6 +84,7 @@ class Text:
         self.headers = {"index.cuh"}
         self.parameters: dict[object, tuple[str, str, str, Operand]] = {}  # type, name, format, value
         self.shared_bytes = 0
+        self.tickets: Size = 0  # counters in use for finding the last block of a group
         self._depth = 1
         self._counts: Counter[str] = Counter()
 

@@ -22,7 +22,7 @@ def _magnitude(index: Index) -> Size:
     return Index({atom: abs(c) for atom, c in index.terms.items()}, abs(index.constant)).bounds[1]
 
 
-def _needs_wide_indices(geometry: Geometry) -> bool:
+def needs_wide_indices(geometry: Geometry) -> bool:
     nest, space = geometry.work.nest, geometry.space
     indices = [index for e in nest.exprs for index in e.indices] + [store.offset for store in nest.stores]
     indices += [atom.of for index in indices for atom in index.atoms() if isinstance(atom, Div | Mod)]
@@ -31,10 +31,10 @@ def _needs_wide_indices(geometry: Geometry) -> bool:
 
 
 class Thread:
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, text: Text) -> None:
         self.geometry, self.plan = geometry, geometry.plan
         self.work, self.space = geometry.work, geometry.space
-        self.text = Text(_needs_wide_indices(geometry))
+        self.text = text
         approximate, per_lane = approximable(self.work.nest), geometry.states > 1
         self.values = Values(self.text, geometry.frame, approximate, per_lane, geometry.has_idle_threads)
         self.items = [Items(geometry, stretch) for stretch in geometry.stretches]
@@ -42,10 +42,10 @@ class Thread:
     def is_swept(self, e: Expr) -> bool:
         return not e.axes.isdisjoint(self.space.swept)
 
-    def place(self) -> None:
+    def place(self, block: str) -> None:
         """Defines `t` and `part`, a thread's and its block's number within a group, and the `first` item."""
         geometry, plan, text = self.geometry, self.plan, self.text
-        index, block = text.index_type, f"{text.index_type}(blockIdx.x)"
+        index = text.index_type
         t = f"threadIdx.x / {plan.across}" if self.space.columns else f"threadIdx.x % {plan.along}"
         text.line(f"const int t = {'threadIdx.x' if plan.across == 1 else t};")
         if same(geometry.split, 1):

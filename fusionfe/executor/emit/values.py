@@ -34,11 +34,6 @@ from fusionfe.records.dtypes import compute_dtype
 from fusionfe.records.elementwise import cuda_expression
 
 
-def _hinted(function: str, *arguments: object) -> str:
-    given = [str(argument) for argument in arguments if argument != "CACHED"]
-    return f"{function}<{', '.join(given)}>" if given else function
-
-
 @dataclass
 class Values:
     """A C++ scope. `names` has the code for each expression that is visible in it."""
@@ -126,12 +121,11 @@ class Values:
     def lane_of(self, e: Expr, pack: str) -> str:
         return f"{pack}[{'k' if self.varies(e) else 0}]"
 
-    def load_pack(self, load: Load, hint: str = "CACHED") -> str:
+    def load_pack(self, load: Load) -> str:
         """Code for the whole pack of a load that is not scattered."""
         self.compute(load.operands)
         form = self.form(load)
-        width = self.pack_width(load)
-        function = _hinted("load_unaligned" if form == Form.UNALIGNED else "load_pack", width, hint)
+        function = f"{'load_unaligned' if form == Form.UNALIGNED else 'load_pack'}<{self.pack_width(load)}>"
         return self._masked(
             load, f"{function}({self.address(load, form != Form.SCALAR)})", self.pack_type(load)
         )
@@ -217,8 +211,7 @@ class Values:
         names = [self.names[value] for value in e.inputs]
         compute = compute_dtype(e.inputs[-1].dtype)
         if e.name in DRAWS:
-            self.text.headers.add("random.cuh")
-            return f"{e.name}_{type}(philox({', '.join(names[:3])}), {names[3]})"
+            return self._draw(e, type)
         if e in self.approximate:
             self.text.headers.add("approximate.cuh")
             return APPROXIMATIONS[e.name].format(*names)
@@ -227,6 +220,21 @@ class Values:
             return cuda_expression(e.name, compute).format(*names)
         code = names[0] if compute == compute_dtype(e.dtype) else f"convert<{type}>({names[0]})"
         return f"round_to<{self.text.stored_type(e.dtype)}>({code})" if is_narrow(e.dtype) else code
+
+    def _draw(self, e: Op, type: str) -> str:
+        """One Philox block serves several lanes, if the compiler can see that they have the same one."""
+        seed, offset, position = e.inputs
+        assert isinstance(position, Position)
+        per_block, flat = 16 // e.dtype.itemsize, self.frame.place(position.index)
+        if self.frame.starts_on_multiple(position.index, per_block):
+            lane = at(self.frame.lane)
+            first = self.text.divide("udiv", self.index(flat - lane), per_block)
+            block, word = f"{first} + {self.index(lane // per_block)}", lane % per_block
+        else:
+            block, word = self.index(flat // per_block), flat % per_block
+        self.text.headers.add("random.cuh")
+        bits = f"philox({self.names[seed]}, {self.names[offset]}, u64({block}))"
+        return f"{e.name}_{type}({bits}, int({self.index(word)}))"
 
     @contextmanager
     def storing(
@@ -248,9 +256,10 @@ class Values:
                     condition = self.condition(masks[store])
                     guard = "" if condition == "true" else f"if ({condition}) "
                     text.line(f"{guard}store({self.address(store)}, {value});")
+        function = "store_pack" if hint == "CACHED" else f"store_pack<{hint}>"
         for store, array in arrays.items():
             packed = f"pack<{text.stored_type(store.buffer.dtype)}>({array})"
-            text.line(f"{_hinted('store_pack', hint)}({self.address(store, True)}, {packed});")
+            text.line(f"{function}({self.address(store, True)}, {packed});")
 
 
 def unrounded(e: Expr) -> Expr:

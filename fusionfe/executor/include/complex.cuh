@@ -63,6 +63,7 @@ template <class T> DEV Complex<T> rsqrt(Complex<T> z) { return reciprocal(sqrt(z
 template <class T> DEV Complex<T> exp(Complex<T> z) {
   if (z.im == 0) return {exp(z.re), z.im};
   if (is_inf(z.re) && !is_finite(z.im)) return z.re < 0 ? Complex<T>(0, 0) : Complex<T>(z.re, T(NAN_F));
+  if (z.re < 88) return Complex<T>(cos(z.im), sin(z.im)) * exp(z.re);
   const T root = exp(z.re / 2);  // The result may be finite where exp(z.re) is not.
   return Complex<T>(cos(z.im), sin(z.im)) * root * root;
 }
@@ -76,8 +77,9 @@ template <class T> DEV Complex<T> log(Complex<T> z) {
   const T size = fabs(z);
   return {is_inf(size) ? log(fabs(z * T(0.5))) + T(0.6931471805599453) : log(size), atan2(z.im, z.re)};
 }
-template <class T> DEV Complex<T> log2(Complex<T> z) { return log(z) * T(1.4426950408889634); }
-template <class T> DEV Complex<T> log10(Complex<T> z) { return log(z) * T(0.4342944819032518); }
+template <class T> DEV Complex<T> divided(Complex<T> z, T by) { return {z.re / by, z.im / by}; }
+template <class T> DEV Complex<T> log2(Complex<T> z) { return divided(log(z), T(0.6931471805599453)); }
+template <class T> DEV Complex<T> log10(Complex<T> z) { return divided(log(z), T(2.302585092994046)); }
 template <class T> DEV Complex<T> log1p(Complex<T> z) {
   if (!(fabs(z) < T(0.5))) return log(Complex<T>(1 + z.re, z.im));
   return {log1p(z.re * (2 + z.re) + z.im * z.im) / 2, atan2(z.im, 1 + z.re)};

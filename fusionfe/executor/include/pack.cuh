@@ -205,22 +205,22 @@ template <int MOST> DEV void wait_copies_up_to(int pending) {
 
 // A pack at any element's address, from the aligned pieces that cover it.
 // The N - 1 elements on either side must be readable.
-template <int N, Hint HINT = CACHED, class T> DEV Pack<T, N> load_unaligned(const T* from) {
+template <int N, class T> DEV Pack<T, N> load_unaligned(const T* from) {
   using P = Pack<T, N>;
   constexpr int PIECE = P::PIECE, PIECES = P::BYTES / PIECE;
   if constexpr (sizeof(T) == PIECE) {
-    return load_pack<N, HINT>(from);
+    return load_pack<N>(from);
   } else if constexpr (PIECE == 2) {
-    return {{u16(load_bits<1, HINT>(from) | load_bits<1, HINT>(from + 1) << 8)}};
+    return {{u16(load_bits<1>(from) | load_bits<1>(from + 1) << 8)}};
   } else {
     const u32 skip = u32(u64(from)) % PIECE;
     const char* first = (const char*)from - skip;
     Pack<T, 2 * N> window = {};
     UNROLL for (int i = 0; i < PIECES; i++)
-      window.template set_bits<PIECE>(i, load_bits<PIECE, HINT>(first + i * PIECE));
+      window.template set_bits<PIECE>(i, load_bits<PIECE>(first + i * PIECE));
     // This is the piece of the pack's last element: when the pack is aligned, one that was read already.
     const char* last = first + (skip ? P::BYTES : P::BYTES - PIECE);
-    window.template set_bits<PIECE>(PIECES, load_bits<PIECE, HINT>(last));
+    window.template set_bits<PIECE>(PIECES, load_bits<PIECE>(last));
 
     if constexpr (PIECE == 16) {
       UNROLL for (int k = 0; k < P::WORDS + 2; k++) window.w[k] = skip & 8 ? +window.w[k + 2] : +window.w[k];

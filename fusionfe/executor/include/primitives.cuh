@@ -84,8 +84,7 @@ DEV u32 shared_address(const void* shared) { return u32(__cvta_generic_to_shared
 
 template <int BYTES, Hint HINT = CACHED> DEV Bits<BYTES> load_bits(const void* p) {
   Bits<BYTES> r;
-  if constexpr (HINT == CACHED) r = *static_cast<const Bits<BYTES>*>(p);
-  else if constexpr (HINT == LAST_USE) { LOAD_AS("ld.global.cs") }
+  if constexpr (HINT != COHERENT) r = *static_cast<const Bits<BYTES>*>(p);
   else { LOAD_AS("ld.global.cg") }
   return r;
 }

@@ -30,6 +30,6 @@ template <int BYTES> using Bits = typename BitsOf<BYTES>::type;
 // What will become of the data that a global access touches.
 enum Hint {
   CACHED,    // The default. Loads that pass L1 by were 2 to 3% slower on an H100.
-  LAST_USE,  // The first to leave L2.
+  LAST_USE,  // For stores: the first to leave L2.
   COHERENT,  // Another block wrote it during this launch.
 };

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,11 +16,12 @@ from fusionfe.executor.nest import Nest, points, traffic
 from fusionfe.executor.plan.geometry import WARP, Geometry, aligned_vector, bucket, peeled_start
 from fusionfe.executor.plan.online import with_online_softmax
 from fusionfe.executor.plan.plan import Infeasible, Plan
-from fusionfe.executor.plan.space import Space
+from fusionfe.executor.plan.space import Form, Space, packed_frame
 from fusionfe.executor.plan.work import Work, held_dtype
 from fusionfe.executor.runtime.interface import Target
+from fusionfe.ir.expr import Load
 from fusionfe.ir.layout import VECTOR_BYTES
-from fusionfe.ir.sizes import Size, product
+from fusionfe.ir.sizes import Size, exact_quotient, product
 
 ALL = 1024  # As a count of items: as many as there are, or as fit.
 
@@ -68,7 +70,8 @@ def widest_vector(work: Work) -> int:
 def _batch(work: Work, vector: int, nbytes: int = 64) -> int:
     """Items whose loads add up to `nbytes` a thread."""
     loaded = sum(max(load.dtype.itemsize * vector, 4) for load in work.large_loads)
-    return _clamp(_power_below(nbytes / max(loaded, 1)), 1, 8)
+    # Single elements need more: column sums of 16384x4099 take 54 with 16, 58 with 8 and 78 with 4.
+    return _clamp(_power_below(nbytes / max(loaded, 1)), 1, 16 if vector == 1 else 8)
 
 
 def _item_bytes(work: Work, vector: int) -> int:
@@ -95,14 +98,43 @@ def _row_packs(space: Space) -> tuple[int, Size, bool]:
 
 
 def _stripe(space: Space, vector: int, wish: int) -> int:
-    """Packs side by side: about `wish`, whole groups, and if possible a divisor of all there are."""
+    """Packs side by side: about `wish`, whole groups, and if possible a divisor of all there are.
+
+    Stripes should start on 64 bytes, the unit of DRAM. Those of 144 took batch norm to a third of the floor.
+    """
     unit = math.lcm(space.fold, vector) // vector
     packs = space.group.extent // vector
     if packs < 2 * wish:
         return max(bucket(packs) // unit, 1) * unit
     widths = range(unit, 2 * wish, unit) if isinstance(packs, int) else ()
     fits = [n for n in widths if 2 * n > wish and packs % n == 0]
-    return min(fits, key=lambda n: abs(n - wish), default=-(-wish // unit) * unit)
+    return min(fits, key=lambda n: (-math.gcd(n, 4), abs(n - wish)), default=-(-wish // unit) * unit)
+
+
+def _scattered(space: Space, vector: int) -> list[Load]:
+    """The large loads that take each lane's element by itself."""
+    frame = packed_frame(space, vector, space.vectorised.extent // vector)[0]
+    fastest = space.work.nest.order[-1:]
+    return [
+        load
+        for load in space.work.large_loads
+        if frame.form(load) == Form.SCATTERED
+        or any(index.axes.issuperset(fastest) for index in load.operands)
+    ]
+
+
+def _gathering_vector(space: Space, vector: int) -> int:
+    """Narrower packs may lie whole within slices, and keep a warp's single loads to fewer cache lines."""
+    if vector <= 2 or not (loads := _scattered(space, vector)):
+        return vector
+    if not _scattered(space, vector // 2):
+        return vector // 2  # RoPE on halves of 36.
+    if max(Counter(load.buffer for load in loads).values()) >= 3:
+        return 2  # 3x3 max pooling, NCHW 64x64x112x112: 64, and 118 in packs of 8.
+    # Lanes in one row share its masks. Padding those images to 114x114: 81, and 108 in packs of 8.
+    row = space.work.nest.order[-1].extent
+    fitting = (n for n in (vector, vector // 2, 2) if exact_quotient(row, n) is not None)
+    return next(fitting, vector) if any(load.mask for load in loads) and row > 2 * vector else vector
 
 
 def _elementwise(work: Work, columns: Space | None, target: Target) -> Iterator[Plan]:
@@ -120,15 +152,21 @@ def _elementwise(work: Work, columns: Space | None, target: Target) -> Iterator[
         hoisted = [e for e in nest.loads if nest.order[-1] in e.axes and e.axes.isdisjoint(columns.swept)]
         repays = sum(e.dtype.itemsize for e in hoisted) >= 8 and columns.element.extent >= 256
         if repays and aligned_vector(columns, widest) == widest:
-            across = _stripe(columns, widest, 32)
+            vector = _gathering_vector(columns, widest)
+            across = _stripe(columns, vector, 32)
             rounds = 2 if columns.element.extent * columns.group.extent >= target.sms << 17 else 1
-            yield Plan(True, widest, 256 // across or 1, across, batch=_batch(work, widest), rounds=rounds)
+            yield Plan(True, vector, 256 // across or 1, across, batch=_batch(work, vector), rounds=rounds)
     # Anything from 128 to 512 threads with 32 to 64 bytes in flight is within 1% on large tensors.
     # Small ones want more blocks: cross-entropy backward, 16x151936, takes 6.2 with one item, 6.9 with four.
     rows = Space(work, columns=False)
-    vector, packs, _ = _row_packs(rows)
+    vector, packs, peeled = _row_packs(rows)
+    nbytes = 64
+    if not peeled and (narrower := _gathering_vector(rows, vector)) < vector:
+        vector, packs, nbytes = narrower, rows.element.extent // narrower, 128
     many = rows.group.extent * rows.element.extent >= 4096 * target.sms * vector
-    batch = _batch(work, vector) if many else 1 + 3 * (vector == 1)
+    # Scattered elements take a register each: joining 16384x1001 and 16384x2048 takes 66 so, and 73 in pairs.
+    batch = _batch(work, vector, 32 if vector > 2 and _scattered(rows, vector) else nbytes)
+    batch = batch if many else 1 + 3 * (vector == 1)
     along = 512 if many and batch == 1 else 256
     if rows.kept:  # Blocks share out each ragged row evenly, so that few threads are idle.
         packs = _capped(packs, 16 * along * batch)
@@ -147,7 +185,11 @@ def _streaming_rows(space: Space, target: Target) -> Iterator[Plan]:
     # Few rows are split down to one batch a thread: 16x151936 takes 11.2 in 8 parts and 13.5 in 4.
     split = max(min(_THREADS_PER_SM * target.sms // (along * rows), packs // (along * batch)), 1)
     split = split if packs > 4096 else 1
-    yield _full(Plan(False, vector, along, max(128 // along, 1) if split == 1 else 1, split, batch=batch))
+    # Blocks take time to start: means of 524288x49 take 21.6 with 256 threads, and 24.1 with 128.
+    across = max((256 if along <= 8 else 128) // along, 1) if split == 1 else 1
+    if packs >= 2 * along * batch * split and vector > 1:
+        batch = _batch(space.work, vector, 128)  # Sums of rows, 16384x8192: 88.1 so, and 89.1 with half.
+    yield _full(Plan(False, vector, along, across, split, batch=batch))
 
 
 def _streaming_columns(space: Space, target: Target) -> Iterator[Plan]:
@@ -156,8 +198,8 @@ def _streaming_columns(space: Space, target: Target) -> Iterator[Plan]:
     rows, packs = _capped(space.element.extent, 1 << 22), _capped(space.group.extent // vector, 1 << 20)
     batch = _batch(work, vector)
     # GELU backward with its bias gradient, 16384x3072: 104 in stripes of 256 bytes, 107 of 128, 119 of 64.
-    # Work that stores nothing large does as well in 128, and has fewer partial results.
-    wish = min((128 if work.sweeps[0].stores else 64) // vector, WARP)
+    # Plain sums gain less (16384x8192: 91, and 93 in 128), so narrow ones prefer fewer partial results.
+    wish = min((128 if work.sweeps[0].stores or packs >= 512 else 64) // vector, WARP)
     if space.fold == 1 and packs >= (64 if rows <= 16 else _THREADS_PER_SM) * target.sms:
         # A thread for each column needs no combine. Sum over 4096x3x1024: 17, and 33 with four threads.
         yield _full(Plan(True, vector, 1, 128, batch=batch))
@@ -219,6 +261,8 @@ def _short_rows(space: Space, target: Target) -> Plan | None:
     ):
         items //= 2  # Few rows want more threads: 1x4096 takes 4.4 with 512 and 4.6 with 256.
     along = max(_team(packs / items), WARP if peeled else min(_power_below(packs), 8))
+    if item <= 4:  # Stores must fill sectors: softmax on rows of 77 takes 60 with 16 threads, and 104 with 8.
+        along = max(along, min(_team(packs / 7), WARP))
     if WARP < along <= 2 * WARP and packs * item <= 128 * WARP:
         along = WARP  # One warp needs no barrier: causal softmax on 1024 takes 172, and 187 with two.
     items = -(-packs // along)
@@ -252,12 +296,10 @@ def _resident_rows(space: Space, target: Target) -> Iterator[Plan]:
     # Few rows are split further. Batch norm, NCHW 8x24x113x113: 11.5 in 10 parts of 512, 18 in 8 of 256.
     spread = min(2 * target.sms // rows, packs // (plan.along * 4))
     if max(split, spread) > min(target.max_cluster, 8):
-        grid = Plan(
-            False, vector, 512, batch=min(batch, 2), blocks_per_sm=min(3, target.threads_per_sm // 512)
-        )
-        if (
-            rows * row_bytes <= 1.4 * chip
-        ):  # With registers, one wave: softmax on 16x1048576 takes 26, not 28.
+        grid = Plan(False, vector, 512, batch=min(batch, 2 if vector > 1 else 4))
+        grid = replace(grid, blocks_per_sm=min(3, target.threads_per_sm // 512))
+        # With registers, one wave: softmax on 16x1048576 takes 26, not 28.
+        if rows * row_bytes <= 1.4 * chip:
             grid = replace(grid, in_registers=(64 if rows * row_bytes < chip // 2 else 128) // item)
             grid = replace(grid, batch=batch, blocks_per_sm=2)
         for choice in (grid, replace(grid, along=256)):
@@ -297,7 +339,9 @@ def _resident_columns(space: Space, target: Target) -> Iterator[Plan]:
             # Each block reads all blocks' partial results, and narrower stripes have a quarter of them.
             # Batch norm backward, 256x256x14x14: 34.1, and 35.9 in full stripes.
             grid = _on_the_grid(space, replace(large, along=128, across=4), target, 2 * tiles, rows)
-        yield replace(grid, store_hint="LAST_USE") if grid.stages else grid
+        # Stores should not push what is read again out of L2. That gains 1%, and loses 5% if all fits there.
+        overflows = not grid.stages and tiles * stripe_bytes > 3 * target.sms * sm_bytes
+        yield replace(grid, store_hint="LAST_USE") if overflows else grid
     # A thread with one state fits three blocks an SM: group norm, 32x512x64x64, takes 98, and 106 with two.
     yield from _in_clusters(replace(plan, blocks_per_sm=2 + (space.fold % vector == 0)), split, target)
 
@@ -308,6 +352,9 @@ def _both_ways(space: Space, target: Target) -> Iterator[Plan]:
     packs = _capped(length, 1 << 20)
     sums = sum(max(side.dtype.itemsize // 4, 1) for side in work.sides) * vector  # registers an item
     most = _clamp(48 // sums, 1, 6)
+    # Two blocks to a row wait for each other, so sums may take the registers of the weights.
+    crowded = 512 * most < packs <= 512 * (64 // sums) and not peeled
+    most = 64 // sums if crowded else most
     split = _power_above(packs / (512 * most))
     if split > min(target.max_cluster, 2):
         return
@@ -324,10 +371,15 @@ def _both_ways(space: Space, target: Target) -> Iterator[Plan]:
     # As few blocks as keep 32 KB in flight an SM, since each leaves a row of partial sums.
     # The same: 104 with one block an SM, 107 with two. On 8192x5120: 89 and 93.
     row_bytes = along * across * items * sum(e.dtype.itemsize * vector for e in work.large_loads)
-    per_sm = _clamp(math.ceil((32 << 10) / (3 * max(row_bytes, 1))), 1, max(512 // (along * across), 1))
+    # With one item a thread, rows wait longer for their combines, and registers allow more blocks.
+    flight, threads = (48 << 10, 768) if items == 1 and across == 1 else (32 << 10, 512)
+    per_sm = _clamp(math.ceil(flight / (3 * max(row_bytes, 1))), 1, max(threads // (along * across), 1))
+    if peeled:  # A second block hides the wait for each row's ends, which are not copied ahead.
+        per_sm = max(per_sm, min(512 // along, 2))
     if per_sm > 1 and space.group.extent < 8 * across * target.sms:
         per_sm = 1  # On 512x1600: 11.1, and 12.3 with two.
-    plan = Plan(False, vector, along, across, split, split > 1, batch=items, blocks_per_sm=per_sm, early=True)
+    plan = Plan(False, vector, along, across, split, split > 1, batch=items, blocks_per_sm=per_sm)
+    plan = replace(plan, early=not crowded)
     if all(load.dtype.itemsize * vector >= 4 for load in work.large_loads):  # They can be copied ahead.
         for stages in (4, 3, 2) if row_bytes < 32 << 10 else (3, 2):
             yield replace(plan, in_shared=items, stages=stages)

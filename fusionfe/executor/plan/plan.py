@@ -25,8 +25,7 @@ class Plan:
     stages: int = 0  # If set, blocks stay resident and stride over the groups, with so many in flight.
     blocks_per_sm: int = 1  # that registers and shared memory must leave room for
     early: bool = False  # Also load at once what only a later sweep needs.
-    load_hint: str = "CACHED"  # for the last read of what is read again; see `Hint` in types.cuh
-    store_hint: str = "CACHED"
+    store_hint: str = "CACHED"  # See `Hint` in types.cuh.
 
 
 class Infeasible(Exception):

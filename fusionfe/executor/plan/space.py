@@ -158,6 +158,13 @@ class Frame:
     def has_lane(self, *indices: Index) -> bool:
         return any(self.lane in index.atoms() for index in indices)
 
+    def starts_on_multiple(self, index: Index, count: int) -> bool:
+        """Whether an index counts along a peeled row, with each pack starting on a multiple of `count`."""
+        if self.aligned_start is None or self.width % count:
+            return False
+        start = self.space.flat(index) - at(self.space.element)
+        return self.space.element not in start.atoms() and (start - self.aligned_start).is_multiple(count)
+
     def form(self, access: Access) -> Form:
         """For an access whose loaded indices, if any, are the same in all lanes."""
         offset = self.place(access.offset)

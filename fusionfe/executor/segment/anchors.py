@@ -63,6 +63,7 @@ class _Demand:
     users: int = 0
     passes: float = 0  # over its elements; two users that each take one half make one pass
     repeats: int = 1  # how often a broadcast uses each element
+    is_piece: bool = False  # of a cat
 
 
 def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
@@ -76,6 +77,7 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
             demand, growth = demands[operand], _numel(node) / max(_numel(operand), 1)
             demand.users += own.users
             demand.passes += own.passes * (min(growth, 1) if isinstance(node, Reindex) else 1)
+            demand.is_piece |= isinstance(node, Reindex) and operand is node.source and bool(node.mask)
             if _is_free(node):
                 demand.repeats = max(demand.repeats, int(own.repeats * growth))
     return demands
@@ -96,6 +98,8 @@ def _is_worth_storing(node: Node, cost: _Cost, demand: _Demand, is_stored: bool)
         return True
     if _is_free(node):
         return False
+    if demand.is_piece and len(cost.reads) > _MOST_READS // 2:
+        return True  # Or the whole of a long cat would be stored again for every few pieces.
     if demand.users > 1 and (work > _MOST_SHARED_INSTRUCTIONS or _views(cost) > _MOST_SHARED_VIEWS):
         return True
     if work >= COSTLY and ((demand.repeats >= 4 and numel > 1) or (is_stored and demand.users > 1)):

@@ -7,7 +7,7 @@ If any is neither, the old value is copied first and all of its readers read the
 import dataclasses
 from collections.abc import Iterable
 
-from fusionfe.executor.nest import Nest, Store
+from fusionfe.executor.nest import Bundle, Nest, Store
 from fusionfe.ir.expr import Expr, Load, Reduced, walk
 from fusionfe.ir.graph import Argument, Call, View, Write
 from fusionfe.ir.index import at, axes_over, offset
@@ -16,14 +16,12 @@ from fusionfe.ir.layout import Buffer
 Step = Nest | Call
 
 
-def reads(step: Step) -> Iterable[Buffer]:
-    return step.reads if isinstance(step, Nest) else dict.fromkeys(view.buffer for view in step.views)
+def reads(step: Step | Bundle) -> Iterable[Buffer]:
+    return dict.fromkeys(view.buffer for view in step.views) if isinstance(step, Call) else step.reads
 
 
-def writes(step: Step) -> list[Buffer]:
-    if isinstance(step, Nest):
-        return [store.buffer for store in step.stores]
-    return list(step.results)
+def writes(step: Step | Bundle) -> list[Buffer]:
+    return list(step.results) if isinstance(step, Call) else [store.buffer for store in step.stores]
 
 
 def version(buffer: Argument | Write) -> tuple[int, Write | None]:

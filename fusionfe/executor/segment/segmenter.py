@@ -7,8 +7,9 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fusionfe.executor.nest import LAUNCH_BYTES, Nest, Store, points, traffic
+from fusionfe.executor.nest import LAUNCH_BYTES, Bundle, Nest, Store, points, traffic
 from fusionfe.executor.segment.anchors import COSTLY
+from fusionfe.executor.segment.bundles import bundled
 from fusionfe.executor.segment.hazards import Step, protect, races, reads, version, writes
 from fusionfe.executor.segment.inline import initial_steps
 from fusionfe.executor.segment.merge import Refusal, memory_of, merge
@@ -20,12 +21,13 @@ _SCATTER_PENALTY = 4
 _MOST_BUFFERS = 64
 _MOST_EXPRESSIONS = 800
 _MOST_REDUCTIONS = 12  # Each may add a sweep, and values that wait for it.
+_MOST_UNRELATED_LOADS = 8  # They are all in flight at once. A bundle needs no more registers for more.
 _NEIGHBOURS = 4  # How many of a buffer's other users are tried as partners, on each side.
 
 
 @dataclass(frozen=True)
 class Segment:
-    step: Step
+    step: Step | Bundle
     cuts: tuple[tuple[int, str], ...]  # earlier segments that share memory with it, and why they stay apart
 
 
@@ -131,6 +133,8 @@ class _Segmenter:
             raise Refusal("a write to an input must finish before that memory is used again")
         if not flows and 8 * common < min(a.nbytes, b.nbytes) - LAUNCH_BYTES:
             raise Refusal("they share little memory")
+        if not common and a.axes and len(a.loads) + len(b.loads) > _MOST_UNRELATED_LOADS:
+            raise Refusal("they share no memory")
         if (
             len(self.footprints[first].keys() | self.footprints[second].keys()) > _MOST_BUFFERS
             or len(a.exprs) + len(b.exprs) > _MOST_EXPRESSIONS
@@ -190,15 +194,21 @@ class _Segmenter:
             if not first.merged_into and not second.merged_into:
                 first, second = sorted((first, second), key=lambda group: group.position)
                 reasons[second][first] = reason
+        cuts: dict[Step, list[tuple[Step, str]]] = {}
+        protected = protect([group.step for group in groups])
+        final = {group: steps[-1] for group, steps in zip(groups, protected)}
+        for group, (*copies, step) in zip(groups, protected):
+            cuts[step] = [(final[other], reason) for other, reason in reasons[group].items()]
+            cuts[step] += [
+                (copy, "an input's old value must be saved before it is overwritten") for copy in copies
+            ]
         segments: list[Segment] = []
-        numbers: dict[Group, int] = {}
-        for group, (*copies, step) in zip(groups, protect([group.step for group in groups])):
-            cuts = [(numbers[other], reason) for other, reason in reasons[group].items()]
-            for copy in copies:
-                cuts.append((len(segments), "an input's old value must be saved before it is overwritten"))
-                segments.append(Segment(copy, ()))
-            numbers[group] = len(segments)
-            segments.append(Segment(step, tuple(sorted(cuts))))
+        numbers: dict[Step, int] = {}
+        for number, whole in enumerate(bundled([step for steps in protected for step in steps])):
+            members = whole.nests if isinstance(whole, Bundle) else [whole]
+            numbers |= dict.fromkeys(members, number)
+            apart = {(numbers[other], why) for step in members for other, why in cuts.get(step, ())}
+            segments.append(Segment(whole, tuple(sorted(cut for cut in apart if cut[0] != number))))
         return segments
 
 
