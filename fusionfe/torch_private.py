@@ -190,6 +190,11 @@ def without_autocast() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
 
 
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors hold it, and one more for the Python object."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 def storage_id() -> Callable[[torch.Tensor], int]:
     """A function, unwrapped for speed, whose result is equal for tensors on one storage."""
     return torch._C._storage_id  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusionfe import torch_private
-from fusionfe.executor import philox
+from fusionfe.executor import philox, recycling
 from fusionfe.executor.emit.text import Magic, Service
 from fusionfe.executor.kernels import Loaded
 from fusionfe.executor.runtime.interface import Runtime
@@ -55,6 +55,7 @@ class _Writer:
             "index_flag": runtime.index_flag(),
             "flag": runtime.index_flag().numpy().data,
             "raise_index_error": _raise_index_error,
+            "take_over": recycling.take_over,
         }
         self.bound: dict[str, str] = {}  # worked out once for each shape
         self.converted: dict[str, str] = {}  # worked out on each call, before anything runs
@@ -87,6 +88,11 @@ class _Writer:
                 self.lines.append(f"{name} = empty({shape}, {strides}, {self.constant(buffer.dtype)})")
         self.used.add(name)
         return name
+
+    def recycle(self, operand: Buffer, result: Buffer) -> None:
+        old, new = self.tensor(operand), self.tensor(result, allocate=False)
+        form = f"{self.sizes(result.layout.shape)}, {self.sizes(result.layout.strides)}"
+        self.lines += [f"{old} = [{old}]", f"{old}, {new} = take_over({old}, empty, {form})"]
 
     def view(self, view: View, detach: bool = False) -> str:
         name, layout, whole = self.tensor(view.buffer), view.layout, view.buffer.layout
@@ -144,7 +150,10 @@ class _Writer:
 def generate(graph: Graph, steps: Sequence[Loaded | Call], signature: Signature, runtime: Runtime) -> Bind:
     writer = _Writer(runtime)
     calls = sum(isinstance(step, Call) for step in steps)
-    for step in steps:
+    heirs = recycling.heirs(graph, steps)
+    for number, step in enumerate(steps):
+        if number in heirs:
+            writer.recycle(*heirs[number])
         if isinstance(step, Call):
             writer.call(writer.constant(step.function), step.arguments, step.results)
             continue

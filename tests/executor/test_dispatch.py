@@ -156,6 +156,34 @@ def test_consumed_inputs_are_freed_after_their_last_use(device):
         gc.enable()
 
 
+KEEPERS = {
+    "nobody": lambda x: None,
+    "the tensor": lambda x: x,
+    "a view": lambda x: x[3:],
+    "the storage": lambda x: x.untyped_storage(),
+}
+
+
+@pytest.mark.parametrize("keeper", KEEPERS)
+@pytest.mark.parametrize("flipped", [False, True])
+def test_a_result_takes_over_only_memory_that_nobody_else_has(backend, device, monkeypatch, keeper, flipped):
+    if backend == "reference":
+        pytest.skip("the reference evaluator allocates as ATen does")
+    monkeypatch.setattr("fusionfe.executor.recycling._SMALLEST", 0)
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1], True)
+        fd.add_output(x + (fd.ops.flip(x, [0]) if flipped else 999.0))
+    before = torch.arange(1000.0, device=device)
+    inputs = [before.clone()]
+    address, kept = inputs[0].data_ptr(), KEEPERS[keeper](inputs[0])
+    (result,) = Executor(fd.program).run(inputs, consume=True)
+    assert torch.equal(result, before + (before.flip(0) if flipped else 999))
+    assert (result.data_ptr() == address) == (kept is None and not flipped)
+    if kept is not None:
+        storage = kept if keeper == "the storage" else kept.untyped_storage()
+        assert torch.equal(before.new_empty(0).set_(storage), before)
+
+
 @pytest.mark.parametrize(
     ("op", "args", "strides"),
     [
