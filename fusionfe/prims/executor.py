@@ -34,7 +34,7 @@ def execute(
     if not isinstance(gm, GraphModule):
         raise TypeError(f"execute takes a torch.fx.GraphModule, got {type(gm).__name__}; see make_traced")
     traces = _graph_traces.setdefault(gm, _Traces())
-    return traces.run(gm.forward, gm.code, args, {}, executor, executor_parameters)
+    return traces.run(gm.forward, (gm.code, _training_flags(gm)), args, {}, executor, executor_parameters)
 
 
 def make_traced(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,10 +48,13 @@ def make_traced(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn, updated=())
     def traced(*args: Any, executor: str = "nvfuser", executor_parameters: Any = None, **kwargs: Any) -> Any:
-        modes = tuple(module.training for module in fn.modules()) if isinstance(fn, torch.nn.Module) else None
-        return traces.run(fn, modes, args, kwargs, executor, executor_parameters)
+        return traces.run(fn, _training_flags(fn), args, kwargs, executor, executor_parameters)
 
     return traced
+
+
+def _training_flags(fn: Callable[..., Any]) -> tuple[bool, ...]:
+    return tuple(module.training for module in fn.modules()) if isinstance(fn, torch.nn.Module) else ()
 
 
 class _Traces:

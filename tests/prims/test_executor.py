@@ -320,6 +320,15 @@ def test_bad_calls(call, error, message):
     assert x.tolist() == [1, 1, 1]
 
 
+def test_graph_follows_its_training_flags(device):
+    graph, x = (
+        torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.Dropout(1.0))),
+        torch.ones(3, device=device),
+    )
+    assert execute(graph, x).tolist() == [0] * 3
+    assert execute(graph.eval(), x).tolist() == [1] * 3
+
+
 def test_install_is_reversible(device):
     originals, x = (stock.execute, stock.make_traced), torch.zeros(3, device=device)
     graph = make_fx(lambda t: t + 1)(x)
