@@ -280,6 +280,13 @@ def min_cut_partition(joint: Any, inputs: Any, **options: Any) -> Any:
         return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
+def traces_backward_again() -> bool:
+    """Whether compiled autograd is on, which gives a backward graph to Dynamo."""
+    from torch._dynamo import compiled_autograd, config
+
+    return bool(config.compiled_autograd or compiled_autograd.compiled_autograd_enabled)
+
+
 def written_inputs() -> list[bool] | None:
     """Inside a forward compiler: for each input of the graph, whether the function writes to it."""
     context = torch._guards.TracingContext.try_get()

@@ -12,7 +12,7 @@ from fusionfe.backend.editing import Before, calls
 from fusionfe.backend.rewrites import CASTS, speed_up, widen_in_product
 from fusionfe.prims.placement import fusion_device_type, unusable
 from fusionfe.prims.rules import factories, norms, pooling
-from fusionfe.prims.traced import same, traced
+from fusionfe.prims.traced import op_name, same, traced
 
 aten = torch.ops.aten
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
@@ -27,6 +27,11 @@ _MAX_POOLS = {
     aten.max_pool2d_with_indices.default: (2, aten.max_pool2d_with_indices_backward.default),
     aten.max_pool3d_with_indices.default: (3, aten.max_pool3d_with_indices_backward.default),
 }
+# Their result is one of their operand's elements, which their backward finds by comparing.
+_SELECTIONS = {
+    f"aten.{name}"
+    for name in ("amax", "amin", "max", "min", "median", "nanmedian", "index_reduce", "scatter_reduce")
+}
 
 
 def partition(
@@ -40,7 +45,9 @@ def partition(
     device_type = fusion_device_type(graph)
 
     def fused(*targets: Any) -> list[Node]:
-        # The ops that the rewrites bring in have only a rule, and cannot run in eager.
+        # The ops that the rewrites bring in have only a rule, and can neither run in eager nor be traced.
+        if torch_private.traces_backward_again():
+            return []
         return [node for node in calls(graph, *targets) if not unusable(node, device_type)]
 
     for node in fused(*_MAX_POOLS):
@@ -50,6 +57,8 @@ def partition(
     forward = _forward_nodes(graph, num_fwd_outputs)
     for node in fused(*_NORMS):
         _repeat_norm_in_backward(node, forward)
+    for node in calls(graph, aten.eq.Tensor):
+        _save_searched_values(node, forward)
     speed_up(graph)  # Last, as it merges nodes of the backward with their equals in the forward.
     for gradient in dict.fromkeys(_outputs(graph)[num_fwd_outputs:]):
         if gradient is not None and gradient.target in CASTS:
@@ -126,6 +135,27 @@ def _repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
         repeated = Before(first).node(op, args, traced(result))
         for user, read in readers:
             user.replace_input_with(read, repeated)
+
+
+def _save_searched_values(comparison: Node, forward: set[Node]) -> None:
+    """Worked out again they may round otherwise. If none equals the maximum, the gradient is NaN."""
+    read, stack = set(), [] if comparison in forward else [comparison]
+    while stack:
+        node = stack.pop()
+        if node not in read:
+            read.add(node)
+            stack += [] if node in forward else node.all_input_nodes
+    read &= forward
+    if any(op_name(_source(node, *CASTS)) in _SELECTIONS for node in read):
+        for node in read:
+            if isinstance(traced(node), torch.Tensor):
+                _source(node).meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _source(node: Node, *skipped: Any) -> Node:
+    while getattr(node.target, "is_view", False) or node.target in skipped:
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _is_pointwise(node: Node) -> bool:

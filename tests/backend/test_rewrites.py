@@ -172,6 +172,16 @@ def test_autocast_saves_one_copy_of_a_shared_input(device, compiled, graphs, lef
     assert len(library_calls(graphs, "mm.dtype")) == 2 * widens
 
 
+def test_gradient_finds_the_largest_element(device, compiled):
+    def fn(x, y, shift):
+        product = x * y  # It has two readers in the forward, and so is rounded there.
+        return (product.exp() * x + shift).norm(torch.inf, dim=1).sum() + product.sum()
+
+    args = [leaf(8, 16, device=device, dtype=torch.bfloat16) for _ in range(3)]
+    (*_, shift_grad), _ = run_and_differentiate(compiled(fn), *args)
+    torch.testing.assert_close(shift_grad.abs().sum(1), shift_grad.new_ones(8))
+
+
 def test_equal_results_have_their_own_storage(device, compiled):
     x = leaf(4, 4, device=device)
     results = compiled(lambda t: (t.sin(), t.sin(), t.sin().t(), t.clone(), t + 0))(x)

@@ -100,6 +100,16 @@ def test_autocast(device, compiled, left_to_aten):
     torch.testing.assert_close(got, want, rtol=0.05, atol=0.02)
 
 
+def test_compiled_autograd(device):
+    model = torch.nn.Sequential(torch.nn.LayerNorm(6), torch.nn.ReLU()).to(device)
+    x = torch.randn(3, 6, device=device)
+    want = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: model(x).sum().backward(), backend="fusionfe")()
+    torch.compiler.reset()
+    torch.testing.assert_close([p.grad for p in model.parameters()], want)
+
+
 def test_graph_break(device, compiled, graphs, left_to_aten):
     module = nn.LayerNorm(8).to(device)
 
