@@ -12,7 +12,7 @@ from fusionfe.backend.editing import Before, calls
 from fusionfe.backend.rewrites import CASTS, speed_up, widen_in_product
 from fusionfe.prims.placement import fusion_device_type, unusable
 from fusionfe.prims.rules import factories, norms, pooling
-from fusionfe.prims.traced import op_name, same, traced
+from fusionfe.prims.traced import is_view, op_name, same, traced
 
 aten = torch.ops.aten
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
@@ -153,7 +153,7 @@ def _save_searched_values(comparison: Node, forward: set[Node]) -> None:
 
 
 def _source(node: Node, *skipped: Any) -> Node:
-    while getattr(node.target, "is_view", False) or node.target in skipped:
+    while is_view(node.target) or node.target in skipped:
         node = node.all_input_nodes[0]
     return node
 

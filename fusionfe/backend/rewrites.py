@@ -9,7 +9,16 @@ from torch.fx import Graph, Node
 from fusionfe import torch_private
 from fusionfe.backend.editing import Before, calls
 from fusionfe.prims.rules import rule_for
-from fusionfe.prims.traced import arguments, example, is_random, is_static, leaves, same_shape, traced
+from fusionfe.prims.traced import (
+    arguments,
+    example,
+    is_random,
+    is_static,
+    is_view,
+    leaves,
+    same_shape,
+    traced,
+)
 
 aten = torch.ops.aten
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
@@ -197,7 +206,7 @@ def _merge_equal_nodes(graph: Graph) -> None:
 
 
 def _may_be_view(node: Node) -> bool:
-    return node.target is operator.getitem or getattr(node.target, "is_view", False)
+    return node.target is operator.getitem or is_view(node.target)
 
 
 def _is_repeatable(node: Any) -> bool:

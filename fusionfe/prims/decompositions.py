@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusionfe import torch_private
 from fusionfe.prims.rules import rule_for, ruled_ops
-from fusionfe.prims.traced import has_unknown_size, is_random, tensors_in, widened
+from fusionfe.prims.traced import has_unknown_size, is_random, is_view, tensors_in, widened
 
 aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
@@ -247,4 +247,4 @@ def decompositions(fuse_random: bool = True) -> Table:
 
 def _is_needed_for_any_size(op: Any) -> bool:
     """Views, and ops whose writes must show in the graph."""
-    return str(op) in _ALWAYS or getattr(op, "is_view", False) or "batch_norm" in str(op)
+    return str(op) in _ALWAYS or is_view(op) or "batch_norm" in str(op)

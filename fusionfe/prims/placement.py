@@ -24,6 +24,7 @@ from fusionfe.prims.traced import (
     has_unknown_size,
     is_dense,
     is_random,
+    is_view,
     leaves,
     op_name,
     tensors_in,
@@ -116,7 +117,7 @@ class Placement:
         ):
             return Place.NUMBER, None
         rule = rule_for(node.target)
-        if (rule and rule.is_view) or _is_view_op(node):
+        if (rule and rule.is_view) or is_view(node.target):
             return Place.VIEW if self._is_fusable_view(node) else Place.OUTSIDE, None
         if not rule and not is_op:
             return Place.OUTSIDE, "it is not an ATen op"
@@ -261,10 +262,6 @@ def _has_tag(node: Node, tag: torch.Tag) -> bool:
     return tag in getattr(node.target, "tags", ())
 
 
-def _is_view_op(node: Node) -> bool:
-    return bool(getattr(node.target, "is_view", False))
-
-
 def _has_gaps(node: Node) -> bool:
     return not is_dense(traced(node))
 
@@ -297,7 +294,7 @@ def _can_overtake(node: Node, region: Region) -> bool:
     # Other namespaces have ops with effects on no tensor, such as recording an event on a stream.
     if getattr(node.target, "namespace", None) not in ("aten", "prims"):
         return False
-    if _is_view_op(node):
+    if is_view(node.target):
         return True
     elsewhere = all(
         x.is_cpu and x.device != region.device for x in tensors_in([traced(node), _operands(node)])
