@@ -89,6 +89,11 @@ def norm_backward(fd, grad, x, scale, weight):
     fd.add_output(like(fd, fd.ops.sum(grad, [0], dtype=DataType.Float), x))
 
 
+def padded_rows(fd, x, scale, order):
+    picked = fd.ops.index_select(scale, order, 0)
+    fd.add_output(like(fd, fd.ops.pad(x * picked, [0, 13], 0.5), x))
+
+
 def scale_and_shift(fd, x, scale, shift):
     fd.add_output(like(fd, x * scale + shift, x))
 
@@ -214,7 +219,7 @@ CASES = {
         "the grid",
         batch_norm,
         lambda: norm_inputs(5, 72, 9, 7, channels_last=True),
-        columns(8, 16, 2, split=2, stages=1, **ALL_HOMES),
+        columns(8, 16, 2, split=2, stages=1, warmed=2, **ALL_HOMES),
     ),
     "looping rows": (
         "the grid",
@@ -283,6 +288,12 @@ CASES = {
         scale_and_shift,
         lambda: [rand(7, 2051), rand(2051), rand(7, 1)],
         rows(8, 64, batch=2),
+    ),
+    "masks within packs": (
+        "packs of 8",
+        padded_rows,
+        lambda: [rand(7 * 48 - 13).as_strided((7, 35), (48, 1)), rand(7, 1), torch.randperm(7)],
+        rows(8, 32, batch=2),
     ),
     "hoisted": (
         "Column stripes",

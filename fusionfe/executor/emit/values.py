@@ -61,10 +61,14 @@ class Values:
         return known[root]
 
     def _own_lanes(self, e: Expr) -> bool:
-        frame = self.frame
-        mask = e.mask if isinstance(e, Load | Holds | Clamped) else ()
-        plain = (frame.place(index) for index in e.indices[: len(e.indices) - len(mask)])
-        return frame.has_lane(*plain, *frame.conditions(mask) or ())
+        """Where its mask fails, a load or an index may have any value, so also that of another lane."""
+        if isinstance(e, Holds):
+            return self._splits_packs(e.mask)
+        plain = [e.offset] if isinstance(e, Load) else () if isinstance(e, Clamped) else e.indices
+        return self.frame.has_lane(*map(self.frame.place, plain))
+
+    def _splits_packs(self, mask: Mask) -> bool:
+        return self.frame.has_lane(*self.frame.conditions(mask) or ())
 
     def form(self, access: Access) -> Form:
         if isinstance(access, Load) and any(map(self.varies, access.operands)):
@@ -108,8 +112,16 @@ class Values:
         pointer = self.text.pointer(access.buffer)
         return pointer if code == "0" else f"{pointer} + ({code})" if " " in code else f"{pointer} + {code}"
 
+    def _by_lane(self, mask: Mask) -> str:
+        return f"[&](int k) {{ return {self.condition(mask)}; }}"
+
+    def _is_wanted(self, e: Load | Clamped) -> str:
+        if self.varies(e) or not self._splits_packs(e.mask):
+            return self.condition(e.mask)
+        return f"any_lane<{self.frame.width}>({self._by_lane(e.mask)})"
+
     def _masked(self, load: Load, code: str, type: str) -> str:
-        condition = self.condition(load.mask)
+        condition = self._is_wanted(load)
         return code if condition == "true" else f"{condition} ? {code} : {type}{{}}"
 
     def pack_width(self, e: Expr) -> int:
@@ -125,6 +137,8 @@ class Values:
         """Code for the whole pack of a load that is not scattered."""
         self.compute(load.operands)
         form = self.form(load)
+        if form == Form.ALIGNED and self._splits_packs(load.mask):
+            return f"load_lanes<{self.frame.width}>({self.address(load, True)}, {self._by_lane(load.mask)})"
         function = f"{'load_unaligned' if form == Form.UNALIGNED else 'load_pack'}<{self.pack_width(load)}>"
         return self._masked(
             load, f"{function}({self.address(load, form != Form.SCALAR)})", self.pack_type(load)
@@ -195,7 +209,7 @@ class Values:
             return self.condition(e.mask)
         if isinstance(e, Clamped):
             flag = text.parameter(Service("index_flag"), "int*", "P", "index_flag")
-            used = ("active && " * self.may_be_idle + self.condition(e.mask)).removesuffix(" && true")
+            used = ("active && " * self.may_be_idle + self._is_wanted(e)).removesuffix(" && true")
             arguments = f"{self.names[e.value]}, {text.size(e.extent)}, {used}, {flag}"
             return f"checked_index<{text.index_type}>({arguments})"
         if isinstance(e, Parameter):

@@ -176,6 +176,22 @@ template <int N, Hint HINT = CACHED, class T> DEV Pack<T, N> load_pack(const T* 
   return p;
 }
 
+template <int N, class F> DEV bool any_lane(F holds) {
+  bool any = false;
+  UNROLL for (int k = 0; k < N; k++) any |= holds(k);
+  return any;
+}
+
+// Reads only the lanes that are wanted, which in most packs are all or none.
+template <int N, class T, class F> DEV Pack<T, N> load_lanes(const T* from, F is_wanted) {
+  if (!any_lane<N>([&](int k) { return !is_wanted(k); })) return load_pack<N>(from);
+  if (!any_lane<N>(is_wanted)) return {};
+  struct Elements { Bits<sizeof(T)> e[N]; } some = {};
+  UNROLL for (int k = 0; k < N; k++)
+    if (is_wanted(k)) some.e[k] = load_bits<sizeof(T)>(from + k);
+  return bit_cast<Pack<T, N>>(some);
+}
+
 template <Hint HINT = CACHED, class T, int N> DEV void store_pack(T* to, Pack<T, N> p) {
   using P = Pack<T, N>;
   UNROLL for (int i = 0; i < P::BYTES / P::PIECE; i++)

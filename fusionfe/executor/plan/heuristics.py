@@ -325,13 +325,14 @@ def _resident_columns(space: Space, target: Target) -> Iterator[Plan]:
 
     stripe_bytes, sm_bytes = rows * across * item, target.shared_per_sm
     large = replace(plan, along=max(512 // across, 1), blocks_per_sm=1)
+    # One block an SM leaves memory idle while it combines, which lasts as long as reading half a tile.
+    warmed = sm_bytes // (2 * 512 * item)
     if tiles >= target.sms and stripe_bytes <= sm_bytes:
         # Combining columns is dear, so a stripe stays in one block if it can.
         # Batch norm backward, NCHW 64x2048x7x7: 23 so, and 38 in clusters of 4.
         halves = 2 * stripe_bytes <= sm_bytes
-        yield replace(
-            plan if halves else large, in_registers=64 // item, in_shared=ALL, stages=int(not halves)
-        )
+        alone = plan if halves else replace(large, stages=1, warmed=warmed)
+        yield replace(alone, in_registers=64 // item, in_shared=ALL)
     split = _power_above(stripe_bytes / (sm_bytes // 3.5))
     if split > target.max_cluster or tiles * split < 8 * target.sms * (space.fold == 1) + 2 * target.sms:
         grid = _on_the_grid(space, large, target, tiles, rows)
@@ -341,7 +342,9 @@ def _resident_columns(space: Space, target: Target) -> Iterator[Plan]:
             grid = _on_the_grid(space, replace(large, along=128, across=4), target, 2 * tiles, rows)
         # Stores should not push what is read again out of L2. That gains 1%, and loses 5% if all fits there.
         overflows = not grid.stages and tiles * stripe_bytes > 3 * target.sms * sm_bytes
-        yield replace(grid, store_hint="LAST_USE") if overflows else grid
+        yield (
+            replace(grid, store_hint="LAST_USE") if overflows else replace(grid, warmed=warmed * grid.stages)
+        )
     # A thread with one state fits three blocks an SM: group norm, 32x512x64x64, takes 98, and 106 with two.
     yield from _in_clusters(replace(plan, blocks_per_sm=2 + (space.fold % vector == 0)), split, target)
 

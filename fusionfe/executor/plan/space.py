@@ -168,8 +168,6 @@ class Frame:
     def form(self, access: Access) -> Form:
         """For an access whose loaded indices, if any, are the same in all lanes."""
         offset = self.place(access.offset)
-        if isinstance(access, Load) and self.has_lane(*self.conditions(access.mask) or ()):
-            return Form.SCATTERED
         if not self.has_lane(offset):
             return Form.SCALAR
         first = offset - at(self.lane)
