@@ -12,7 +12,7 @@ from fusionfe.backend.autograd import with_full_backward
 from fusionfe.backend.overlap import guarded_on_overlap
 from fusionfe.backend.partition import partition
 from fusionfe.backend.replay import Replay
-from fusionfe.backend.resize import keep_resize_backward
+from fusionfe.backend.resize import simplify_resizes
 from fusionfe.backend.rewrites import scatter_in_place, speed_up
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import lower
@@ -36,7 +36,7 @@ def compile_graph(
             )
     fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
     simplify_attention(module)
-    keep_resize_backward(module)
+    simplify_resizes(module)
     trace = functools.partial(_trace, module, strict=bool(options.get("strict")), fuse_random=fuse_random)
     return guarded_on_overlap(trace, example_inputs)
 

@@ -1,4 +1,4 @@
-"""Gives `F.interpolate` the backward that it has in eager.
+"""Makes `F.interpolate` a broadcast where it is one, and else gives it the backward that it has in eager.
 
 Tracing turns it into gathers before autograd sees it, and their backward is a sorted scatter for each tap.
 """
@@ -18,9 +18,7 @@ from fusionfe.prims.traced import SYMBOLIC, leaves, plain, same, shape_of
 _MODES = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 
 
-def keep_resize_backward(module: GraphModule) -> None:
-    if torch.are_deterministic_algorithms_enabled():  # ATen's backward adds with atomics.
-        return
+def simplify_resizes(module: GraphModule) -> None:
     for part in module.modules():  # A checkpointed region is a graph of its own.
         if isinstance(part, GraphModule) and (nodes := list(calls(part.graph, F.interpolate))):
             for node in nodes:
@@ -34,20 +32,38 @@ def _interpolate(*args: Any, **kwargs: Any) -> Tensor:
     x = options.pop("input")
     scales = None if options.get("recompute_scale_factor") else options.get("scale_factor")
     scales = scales if isinstance(scales, (list, tuple)) else [scales] * (x.ndim - 2)
-    is_plain = not torch_private.is_transforming() and not torch_private.is_wrapper_subclass(x)
-    if (
-        x.requires_grad
-        and is_plain
-        and _has_backward(x, options)
-        and all(map(_is_traced_as_in_eager, scales))
-    ):
+    result = F.interpolate(x, **options)
+    if torch_private.is_transforming() or torch_private.is_wrapper_subclass(x):
+        return result
+    if options["mode"] == "nearest" and (times := _whole_factors(x, result, scales)):
+        return _repeated(x, times, like=result)
+    if x.requires_grad and _has_backward(x, options) and all(map(_is_traced_as_in_eager, scales)):
         return _Resize.apply(x, options, scales)
-    return F.interpolate(x, **options)
+    return result
+
+
+def _whole_factors(x: Tensor, result: Tensor, scales: Any) -> list[Any] | None:
+    before, after = shape_of(x)[2:], shape_of(result)[2:]
+    times = [plain(new // old) for old, new in zip(before, after)]
+    is_whole = all(
+        isinstance(n, int) and same(old * n, new) and (scale is None or same(n, scale))
+        for old, new, n, scale in zip(before, after, times, scales)
+    )
+    return times if is_whole else None
+
+
+def _repeated(x: Tensor, times: list[int], like: Tensor) -> Tensor:
+    """Each element so many times along each dim after the second, in the layout of `like`."""
+    for dim, n in enumerate(times, 2):
+        x = x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], n, *x.shape[dim + 1 :]).flatten(dim, dim + 1)
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
+    return x.clone(memory_format=torch.contiguous_format if like.is_contiguous() or not last else last)
 
 
 def _has_backward(x: Tensor, options: dict[str, Any]) -> bool:
     """Only that of the nearest neighbour in two dims can be traced with symbolic sizes."""
-    if options["mode"] not in _MODES or options.get("antialias"):
+    must_repeat = torch.are_deterministic_algorithms_enabled()  # ATen's backward adds with atomics.
+    if options["mode"] not in _MODES or options.get("antialias") or must_repeat:
         return False
     numbers = leaves([x.shape, options.get("size"), options.get("scale_factor")])
     is_static = not any(isinstance(plain(number), (Tensor, *SYMBOLIC)) for number in numbers)
@@ -68,14 +84,6 @@ class _Resize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         mode, before, after = ctx.options["mode"], ctx.shape[2:], shape_of(grad)[2:]
-        times = [new // old for old, new in zip(before, after)]
-        is_whole = all(
-            same(old * n, new) and (scale is None or same(n, scale))
-            for old, new, n, scale in zip(before, after, times, ctx.scales)
-        )
-        if mode == "nearest" and is_whole:  # Each element was repeated, so this is a sum, which fuses.
-            split = [size for pair in zip(before, times) for size in pair]
-            return grad.reshape(*ctx.shape[:2], *split).sum(list(range(3, len(split) + 2, 2))), None, None
         op = getattr(torch.ops.aten, f"upsample_{mode}{len(before)}d_backward")
         corners = [] if mode == "nearest" else [bool(ctx.options.get("align_corners"))]
         return op(grad, after, ctx.shape, *corners, *ctx.scales), None, None

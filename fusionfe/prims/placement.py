@@ -45,6 +45,9 @@ class Place(enum.Enum):
 _INSIDE = (Place.FUSED, Place.WRITE, Place.LIBRARY)
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+# 8-bit floats have no arithmetic in torch, so they are only converted and moved.
+_FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
+_MOVES = {"aten._to_copy", "aten.clone", "aten.copy", "aten.copy_", "prims.convert_element_type"}
 _WRITES = {"aten.copy_", "prims.copy_to"}
 _SIZE_QUERIES = {"aten.sym_size", "aten.sym_numel", "aten.sym_stride", "aten.sym_storage_offset"}
 _PRODUCTS = {f"aten.{name}" for name in "mm bmm addmm baddbmm addbmm addmv _int_mm".split()}  # noqa: SIM905
@@ -228,7 +231,7 @@ def unusable(node: Node, device_type: str) -> str | None:
     if any("val" not in operand.meta for operand in node.all_input_nodes):
         return "tracing did not record an operand's type"
     for x in results + tensors_in(operands):
-        if x.dtype not in _DTYPES:
+        if x.dtype not in _DTYPES and not (x.dtype in _FLOAT8 and (is_view(node) or op_name(node) in _MOVES)):
             return f"it uses {x.dtype}"
         if x.layout != torch.strided or x.is_nested or x.is_neg():
             return "it uses a tensor that is not plainly strided"

@@ -1,5 +1,7 @@
 """The graph rewrites keep eager's results, and do what they are for."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,7 +47,9 @@ def library_calls(graphs, name):
 )
 def test_max_pool_saves_a_byte_a_window(device, compiled, left_to_aten, settings):
     x = torch.randint(-2, 3, (2, 3, 9, 10), device=device).float()  # with many ties
-    x[0, 0], x[0, 1, 3, 4] = -torch.inf, torch.nan
+    x[0, 1, 3, 4] = torch.nan
+    if device == "cpu":  # For a window of -inf, eager's channels-last CUDA kernel points outside the window.
+        x[0, 0] = -torch.inf
     x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
     ((dtype, _),) = compare(compiled, lambda t: F.max_pool2d(t * 2, *settings), x)
     assert dtype == torch.int8
@@ -113,6 +117,27 @@ def test_resize_has_no_scatter_in_its_backward(device, compiled, left_to_aten, o
     compare(compiled, lambda x: F.interpolate(x * 2, **options), leaf(2, 3, 4, 5, device=device))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_resize_by_whole_factors_gathers_nothing(device, compiled, graphs, left_to_aten, layout, dynamic):
+    x = leaf(2, 3, 4, 5, device=device).contiguous(memory_format=layout)
+    compare(functools.partial(compiled, dynamic=dynamic), lambda t: F.interpolate(t, scale_factor=2.0), x)
+    assert not [op for graph in graphs for op in graph.fused if "index" in op]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_float8_conversions_are_fused(device, compiled, left_to_aten, dtype):
+    def fn(x):
+        scale = x.abs().amax(1, keepdim=True) / 256
+        narrow = (x / scale).to(dtype)
+        return narrow, narrow.t().contiguous(), narrow[1:].float() * scale[1:]
+
+    x = torch.randint(-64, 65, (6, 40), device=device).float()
+    x[:, 0] = 64
+    for got, want in zip(compiled(fn)(x), fn(x), strict=True):
+        assert got.dtype == want.dtype and torch.equal(got.float(), want.float())
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_resize_of_a_dynamic_batch(device, compiled, mode):
     x = leaf(2, 3, 4, device=device)
@@ -163,7 +188,7 @@ def test_autocast_saves_one_copy_of_a_shared_input(device, compiled, graphs, lef
     @torch.autocast(device, torch.bfloat16)
     def fn(x, a, b):
         y = x.sin()
-        return F.linear(y, a) + F.linear(y, b)
+        return F.linear(y, a) - F.linear(y, b)
 
     saved = compare(compiled, fn, *(leaf(n, 16, device=device) for n in (5, 8, 8)), tol=3e-2)
     assert saved.count((torch.bfloat16, (5, 16))) == 1
@@ -216,6 +241,8 @@ MASKS = {
 @pytest.mark.parametrize("name", MASKS)
 def test_constant_causal_mask_becomes_a_flag(device, compiled, graphs, name):
     is_causal, make_mask = MASKS[name]
+    if (name, device) == ("one_row", "cuda"):
+        pytest.skip("torch's own attention kernel refuses a mask that is expanded along the keys")
 
     def fn(packed):
         q, k, v = packed.permute(2, 0, 3, 1, 4)
