@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +21,7 @@ WARP = 32
 MOST_THREADS = 1024
 _RESERVED_SHARED = 1024  # bytes that the driver takes for each block
 PEEL_FROM = 32  # packs in a row; shorter rows get narrower vectors instead
+_STEPS = {1: (1,), 2: (1, 1.5), 3: (1, 1.26, 1.59)}
 
 
 @dataclass(frozen=True)
@@ -31,20 +34,12 @@ class Stretch:
     is_edge: bool = False
 
 
-def bucket(size: Size, coarse: bool = False) -> int:
-    """The size if it is literal, else a bound that guards keep within a factor of 1.5, or 2 if `coarse`."""
+def bucket(size: Size, per_octave: int = 2) -> int:
+    """The size if it is literal, else the next of a few fixed bounds, which guards keep it under."""
     if not isinstance(size, Sym):
         return size
-    bound = 1
-    while size > bound:
-        bound = (
-            2 * bound
-            if coarse or bound == 1
-            else bound * 3 // 2
-            if bound.bit_count() == 1
-            else bound * 4 // 3
-        )
-    return bound
+    bounds = (math.ceil(step * 2**power) for power in itertools.count() for step in _STEPS[per_octave])
+    return next(bound for bound in bounds if size <= bound)
 
 
 def aligned_vector(space: Space, widest: int) -> int:
@@ -126,13 +121,13 @@ class Geometry:
         self.stretches = [Stretch("registers", 0, 1, is_edge=True)] if self.peel is not None else []
         done = 0
         if work.held or work.sides or plan.stages:
-            most = plan.in_registers + plan.in_shared
+            in_shared = min(plan.in_shared, self.room())
+            most = plan.in_registers + in_shared
             if isinstance(items, int) or not most // 2 < items <= most:
                 most = bucket(items)
-            for home, wish in (
-                ("registers", plan.in_registers),
-                ("shared", min(plan.in_shared, self.room())),
-            ):
+            elif in_shared < plan.in_shared:  # The plan left the count open.
+                most = min(most, bucket(items, 3))
+            for home, wish in (("registers", plan.in_registers), ("shared", in_shared)):
                 if count := min(wish, most - done):
                     self.stretches.append(Stretch(home, done, count))  # type: ignore[arg-type]
                     done += count

@@ -29,6 +29,10 @@ ALL = 1024  # As a count of items: as many as there are, or as fit.
 # thread 64. Causal softmax with dropout, 98304x1024: 172 with that limit, 182 without.
 _THREADS_PER_SM = 1024
 
+# Buckets an octave where a size decides what fits on the chip. With two, channels-last batch norm on
+# 256x2048x7x7 took 50 in a kernel that takes its sizes as arguments, and 43 in one that knows them.
+_FINE = 3
+
 
 def _power_above(n: float) -> int:
     return 1 << max(math.ceil(n) - 1, 0).bit_length()
@@ -42,9 +46,9 @@ def _clamp(n: int, low: int, high: int) -> int:
     return max(low, min(n, high))
 
 
-def _capped(size: Size, cap: int) -> int:
+def _capped(size: Size, cap: int, per_octave: int = 2) -> int:
     """A size as an int, where all values from `cap` on lead to the same plan."""
-    return cap if size >= cap else min(bucket(size), cap)
+    return cap if size >= cap else min(bucket(size, per_octave), cap)
 
 
 def _team(threads: float) -> int:
@@ -251,7 +255,7 @@ def _short_rows(space: Space, target: Target) -> Plan | None:
     items = max(64 // item, 96 // item if item > 16 else 0, 1)
     if length > 512 * items:
         return None
-    packs = bucket(length, coarse=peeled or vector == 1)
+    packs = bucket(length, 1 if peeled or vector == 1 else 2)
     literal = isinstance(length, int)
     while (
         literal
@@ -279,7 +283,7 @@ def _resident_rows(space: Space, target: Target) -> Iterator[Plan]:
         yield plan
     work = space.work
     vector, length, _ = _row_packs(space)
-    packs, rows = _capped(length, 1 << 24), _capped(space.group.extent, 32 * target.sms)
+    packs, rows = _capped(length, 1 << 24, _FINE), _capped(space.group.extent, 32 * target.sms)
     item, batch = _item_bytes(work, vector), _batch(work, vector)
     row_bytes, chip = packs * vector * work.held_bytes, target.sms * target.shared_per_sm
 
@@ -310,7 +314,10 @@ def _resident_rows(space: Space, target: Target) -> Iterator[Plan]:
 def _resident_columns(space: Space, target: Target) -> Iterator[Plan]:
     work = space.work
     vector = _column_vector(space)
-    rows, packs = _capped(space.element.extent, 1 << 22), _capped(space.group.extent // vector, 1 << 20)
+    rows, packs = (
+        _capped(space.element.extent, 1 << 22, _FINE),
+        _capped(space.group.extent // vector, 1 << 20),
+    )
     # Channels-last batch norm, 256x64x56x56: 101 in stripes of 128 bytes, 108 of 64.
     wish = 128 if space.fold == 1 and rows <= 8 else _clamp(64 // vector, 8, WARP)
     while wish > 2 and packs < wish * target.sms and rows * wish <= 4096:
