@@ -108,7 +108,6 @@ def _changed_plan(plan: Plan, rng: random.Random) -> Plan:
         {"blocks_per_sm": scaled(plan.blocks_per_sm)},
         {"vector": min(scaled(plan.vector), 8)},
         {"early": not plan.early},
-        {"warmed": max(plan.warmed + (4 if up else -4), 0)},
         {"stages": int(not plan.stages)},
         {"stages": stepped(plan.stages or 3, 2), "in_shared": ALL, "in_registers": 0},
         {"in_registers": max(min(plan.in_registers, 16) + (4 if up else -4), 0), "in_shared": ALL},

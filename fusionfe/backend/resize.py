@@ -53,11 +53,13 @@ def _whole_factors(x: Tensor, result: Tensor, scales: Any) -> list[Any] | None:
 
 
 def _repeated(x: Tensor, times: list[int], like: Tensor) -> Tensor:
-    """Each element so many times along each dim after the second, in the layout of `like`."""
+    """Each element so many times along each dim after the second, in the layout that eager gives `like`."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim, torch.contiguous_format)
+    # On a GPU, tracing forgets channels-last where there are under four channels. Eager keeps it.
+    is_last = not like.is_contiguous() or (x.is_contiguous(memory_format=last) and not x.is_contiguous())
     for dim, n in enumerate(times, 2):
         x = x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], n, *x.shape[dim + 1 :]).flatten(dim, dim + 1)
-    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
-    return x.clone(memory_format=torch.contiguous_format if like.is_contiguous() or not last else last)
+    return x.clone(memory_format=last if is_last else torch.contiguous_format)
 
 
 def _has_backward(x: Tensor, options: dict[str, Any]) -> bool:

@@ -219,7 +219,7 @@ CASES = {
         "the grid",
         batch_norm,
         lambda: norm_inputs(5, 72, 9, 7, channels_last=True),
-        columns(8, 16, 2, split=2, stages=1, warmed=2, **ALL_HOMES),
+        columns(8, 16, 2, split=2, stages=1, **ALL_HOMES),
     ),
     "looping rows": (
         "the grid",

@@ -27,7 +27,7 @@ class Items:
     in_registers: set[Expr] = field(default_factory=set)
     in_flight: int = 0  # batches of asynchronous copies that nothing has waited for
     sums: str = ""  # the array of its side sums
-    afterwards: dict[int, str] = field(default_factory=dict)  # by sweep, a statement that follows each item
+    afterwards: str = ""  # a statement for each item, once the last sweep is done with it
 
     @property
     def _batch(self) -> int:
@@ -89,9 +89,8 @@ class Items:
             form in (Form.ALIGNED, Form.SCALAR) and not e.mask and scope.pack_width(e) * e.dtype.itemsize >= 4
         )
 
-    def missing(self, outer: Values) -> list[Load]:
-        waiting = (e for e in self.packs if isinstance(e, Load) and e not in self.filled)
-        return [load for load in waiting if self.can_fetch(outer, load)]
+    def missing(self, outer: Values) -> list[Expr]:
+        return [e for e in self.packs if e not in self.filled and self.can_fetch(outer, e)]
 
     def fetch(self, outer: Values, loads: Sequence[Expr]) -> None:
         """Starts all these loads, for all items."""
@@ -120,7 +119,8 @@ class Items:
     @contextmanager
     def each(self, outer: Values, number: int) -> Iterator[Values]:
         """The scope of each item of a sweep in turn, with the large loads done in batches ahead of it."""
-        roots = self.geometry.work.sweeps[number].roots
+        sweeps = self.geometry.work.sweeps
+        roots, is_last = sweeps[number].roots, number == len(sweeps) - 1
         geometry, text, count = self.geometry, outer.text, self.stretch.count
         exprs = [
             e for e in walk(roots, lambda e: e in self.filled or e in outer.names) if e not in outer.names
@@ -161,7 +161,7 @@ class Items:
                 text.line("wait_copies<0>();")
             elif in_flight:
                 text.line(f"wait_copies_up_to<{min(in_flight - 1, 7)}>({in_flight - 1} - start / {batch});")
-            with batched(self.afterwards.get(number, "")) as scope:
+            with batched(self.afterwards if is_last else "") as scope:
                 scope.names |= names
                 for e in exprs:
                     if e in self.filled:

@@ -77,23 +77,15 @@ def _start_pipeline(thread: Thread) -> dict[Expr, str]:
 
 def _start_refills(thread: Thread) -> None:
     """With one stage, an item's place in shared memory is filled for the next tile once it is free."""
-    text, tiles = thread.text, thread.text.size(thread.geometry.tiles)
+    text = thread.text
     for items in thread.items:
         if items.stretch.home == "shared" and (loads := items.missing(thread.values)):
             with text.block(f"const auto refill = [&]({text.index_type} tile, int i)", "};"):
-                text.line(f"if (tile >= {tiles}) return;")
+                text.line(f"if (tile >= {text.size(thread.geometry.tiles)}) return;")
                 thread.locate()
                 items.fetch_item(thread.values, loads)
             text.line(f"UNROLL for (int i = 0; i < {items.stretch.count}; i++) refill(first_tile, i);")
-            items.afterwards[len(thread.work.sweeps) - 1] = "refill(tile + stride, i);"
-            if thread.plan.warmed and len(thread.work.sweeps) > 1:
-                with text.block(f"const auto warm = [&]({text.index_type} tile, int i)", "};"):
-                    text.line(f"if (i >= {thread.plan.warmed} || tile >= {tiles}) return;")
-                    thread.locate()
-                    with items.item(thread.values) as scope:
-                        for load in loads:
-                            text.line(f"prefetch({scope.address(load, scope.varies(load))});")
-                items.afterwards[0] = "warm(tile + stride, i);"
+            items.afterwards = "refill(tile + stride, i);"
 
 
 def _fetch_constants(thread: Thread) -> None:

@@ -102,8 +102,6 @@ template <int BYTES, Hint HINT = CACHED> DEV void store_bits(void* p, Bits<BYTES
   else asm volatile("st.global.cs.u8 [%0], %1;" ::"l"(p), "h"(u16(v)) : "memory");
 }
 
-DEV void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
-
 // Copies of 4, 8 or 16 bytes from global to shared memory. A thread waits for its own copies only.
 
 #if __CUDA_ARCH__ >= 800

@@ -104,7 +104,8 @@ def _row_packs(space: Space) -> tuple[int, Size, bool]:
 def _stripe(space: Space, vector: int, wish: int) -> int:
     """Packs side by side: about `wish`, whole groups, and if possible a divisor of all there are.
 
-    Stripes should start on 64 bytes, the unit of DRAM. Those of 144 took batch norm to a third of the floor.
+    Stripes should start on 64 bytes, the unit of DRAM. Channels-last batch norm, 128x288x35x35: 101 in
+    stripes of 192 bytes, and 188 of 144.
     """
     unit = math.lcm(space.fold, vector) // vector
     packs = space.group.extent // vector
@@ -132,10 +133,10 @@ def _gathering_vector(space: Space, vector: int) -> int:
     if vector <= 2 or not (loads := _scattered(space, vector)):
         return vector
     if not _scattered(space, vector // 2):
-        return vector // 2  # RoPE on halves of 36.
+        return vector // 2  # RoPE, 8x16x2048x72: 26, and 34 in packs of 8.
     if max(Counter(load.buffer for load in loads).values()) >= 3:
-        return 2  # 3x3 max pooling, NCHW 64x64x112x112: 64, and 118 in packs of 8.
-    # Lanes in one row share its masks. Padding those images to 114x114: 81, and 108 in packs of 8.
+        return 2  # 3x3 max pooling, NCHW 64x64x112x112: 53, and 118 in packs of 8.
+    # Lanes in one row share its masks. Padding those images to 114x114: 75, and 108 in packs of 8.
     row = space.work.nest.order[-1].extent
     fitting = (n for n in (vector, vector // 2, 2) if exact_quotient(row, n) is not None)
     return next(fitting, vector) if any(load.mask for load in loads) and row > 2 * vector else vector
@@ -191,7 +192,7 @@ def _streaming_rows(space: Space, target: Target) -> Iterator[Plan]:
     split = split if packs > 4096 else 1
     # Blocks take time to start: means of 524288x49 take 21.6 with 256 threads, and 24.1 with 128.
     across = max((256 if along <= 8 else 128) // along, 1) if split == 1 else 1
-    if packs >= 2 * along * batch * split and vector > 1:
+    if packs >= 2 * along * batch * split and vector > 1 and not peeled:
         batch = _batch(space.work, vector, 128)  # Sums of rows, 16384x8192: 88.1 so, and 89.1 with half.
     yield _full(Plan(False, vector, along, across, split, batch=batch))
 
@@ -332,13 +333,11 @@ def _resident_columns(space: Space, target: Target) -> Iterator[Plan]:
 
     stripe_bytes, sm_bytes = rows * across * item, target.shared_per_sm
     large = replace(plan, along=max(512 // across, 1), blocks_per_sm=1)
-    # One block an SM leaves memory idle while it combines, which lasts as long as reading half a tile.
-    warmed = sm_bytes // (2 * 512 * item)
     if tiles >= target.sms and stripe_bytes <= sm_bytes:
         # Combining columns is dear, so a stripe stays in one block if it can.
         # Batch norm backward, NCHW 64x2048x7x7: 23 so, and 38 in clusters of 4.
         halves = 2 * stripe_bytes <= sm_bytes
-        alone = plan if halves else replace(large, stages=1, warmed=warmed)
+        alone = plan if halves else replace(large, stages=1)
         yield replace(alone, in_registers=64 // item, in_shared=ALL)
     split = _power_above(stripe_bytes / (sm_bytes // 3.5))
     if split > target.max_cluster or tiles * split < 8 * target.sms * (space.fold == 1) + 2 * target.sms:
@@ -349,9 +348,7 @@ def _resident_columns(space: Space, target: Target) -> Iterator[Plan]:
             grid = _on_the_grid(space, replace(large, along=128, across=4), target, 2 * tiles, rows)
         # Stores should not push what is read again out of L2. That gains 1%, and loses 5% if all fits there.
         overflows = not grid.stages and tiles * stripe_bytes > 3 * target.sms * sm_bytes
-        yield (
-            replace(grid, store_hint="LAST_USE") if overflows else replace(grid, warmed=warmed * grid.stages)
-        )
+        yield replace(grid, store_hint="LAST_USE") if overflows else grid
     # A thread with one state fits three blocks an SM: group norm, 32x512x64x64, takes 98, and 106 with two.
     yield from _in_clusters(replace(plan, blocks_per_sm=2 + (space.fold % vector == 0)), split, target)
 
@@ -363,6 +360,7 @@ def _both_ways(space: Space, target: Target) -> Iterator[Plan]:
     sums = sum(max(side.dtype.itemsize // 4, 1) for side in work.sides) * vector  # registers an item
     most = _clamp(48 // sums, 1, 6)
     # Two blocks to a row wait for each other, so sums may take the registers of the weights.
+    # Layer norm backward, 4096x16384: 168 so, and 171 in a cluster.
     crowded = 512 * most < packs <= 512 * (64 // sums) and not peeled
     most = 64 // sums if crowded else most
     split = _power_above(packs / (512 * most))
@@ -382,9 +380,11 @@ def _both_ways(space: Space, target: Target) -> Iterator[Plan]:
     # The same: 104 with one block an SM, 107 with two. On 8192x5120: 89 and 93.
     row_bytes = along * across * items * sum(e.dtype.itemsize * vector for e in work.large_loads)
     # With one item a thread, rows wait longer for their combines, and registers allow more blocks.
+    # On 32768x1280: 99 with four, and 103 with three.
     flight, threads = (48 << 10, 768) if items == 1 and across == 1 else (32 << 10, 512)
     per_sm = _clamp(math.ceil(flight / (3 * max(row_bytes, 1))), 1, max(threads // (along * across), 1))
     if peeled:  # A second block hides the wait for each row's ends, which are not copied ahead.
+        # On 16384x4099: 175, and 226 with one.
         per_sm = max(per_sm, min(512 // along, 2))
     if per_sm > 1 and space.group.extent < 8 * across * target.sms:
         per_sm = 1  # On 512x1600: 11.1, and 12.3 with two.

@@ -23,7 +23,6 @@ class Plan:
     batch: int = 4  # items whose loads are issued together
     rounds: int = 1  # batches a thread, without a reduction
     stages: int = 0  # If set, blocks stay resident and stride over the groups, with so many in flight.
-    warmed: int = 0  # With one stage: items of the next tile that go to L2 while this one is combined.
     blocks_per_sm: int = 1  # that registers and shared memory must leave room for
     early: bool = False  # Also load at once what only a later sweep needs.
     store_hint: str = "CACHED"  # See `Hint` in types.cuh.

@@ -46,7 +46,6 @@ template <int BYTES, Hint = CACHED> DEV Bits<BYTES> load_bits(const void* p) {
   emulator::machine->check_load(p, BYTES);
   return *static_cast<const Bits<BYTES>*>(p);
 }
-DEV void prefetch(const void* p) { emulator::machine->check_load(p, 1); }
 template <int BYTES, Hint = CACHED> DEV void store_bits(void* p, Bits<BYTES> v) {
   emulator::machine->check_store(p, BYTES);
   *static_cast<Bits<BYTES>*>(p) = v;
