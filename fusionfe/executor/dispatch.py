@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fusionfe.executor.failure import internal_error, is_our_fault
-from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Keys
+from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Key, Keys
 from fusionfe.executor.launcher import Bind, Run
 from fusionfe.executor.nvfuser import nvfuser_launcher
 from fusionfe.executor.pipeline import Watch, compile_program
@@ -57,6 +58,13 @@ def runtime_for(backend: str | None, device: torch.device) -> Runtime | None:
     return cuda_runtime(device.index) if backend == "cuda" else emulator_runtime()
 
 
+class _Kind(NamedTuple):
+    """What a variant takes for granted, besides overlaps and its guards."""
+
+    runtime: Runtime
+    forms: tuple[tuple[torch.dtype, bool] | None, ...]  # For each input in memory: is it also aligned?
+
+
 @dataclass(slots=True)
 class _Launcher:
     """For one key. The key cannot tell overlaps, which depend on addresses."""
@@ -87,9 +95,10 @@ class Executor:
         self._target = target
         self._written = written_slots(program)
         self._keys = Keys(program)
-        self._launchers: dict[tuple[Any, ...], _Launcher] = {}
+        self._launchers: OrderedDict[Key, _Launcher] = OrderedDict()
+        self._families: dict[Key, _Kind] = {}  # of calls whose inputs passed the checks
         self._most_launchers = max(_MOST_KEPT_INPUTS // max(len(program.inputs), 4), 8)
-        self._variants: list[tuple[object, Bind]] = []
+        self._variants: list[tuple[_Kind, Overlaps, Bind]] = []
         self._lock = threading.RLock()
 
     def run(
@@ -103,22 +112,33 @@ class Executor:
         launcher = self.latest
         if launcher is None or not launcher.fits(inputs, backend, device):
             try:
-                launcher = self._launchers.get(self._keys.key(inputs, backend, device))
+                key = self._keys.key(inputs, backend, device)
+                launcher = self._launchers.get(key)
             except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError):
-                launcher = None  # The inputs are not what the program declares, and the check will say how.
+                key, launcher = None, None  # The inputs are not as declared, and the check will say how.
             if launcher is None or (
                 launcher.find_overlaps and launcher.find_overlaps(inputs) != launcher.overlaps
             ):
-                return self._run_first(inputs, backend, device, consume)
+                return self._run_first(inputs, backend, device, consume, key)
             self.latest = launcher
         return launcher.run(inputs, consume)
 
     def _run_first(
-        self, inputs: Sequence[Any], backend: str | None, device: torch.device | None, consume: bool
+        self,
+        inputs: Sequence[Any],
+        backend: str | None,
+        device: torch.device | None,
+        consume: bool,
+        key: Key | None,
     ) -> list[torch.Tensor]:
         """A launch that the device refuses is refused the first time, so later calls need no handler."""
         history = self.history
-        run, launcher = self._prepare(inputs, backend, device), self.latest
+        run = None
+        # Guards hold only for sizes and strides that are as declared, so a known family needs no more checks.
+        if key is not None and (kind := self._families.get(self._keys.family(inputs, backend, device))):
+            run = self._rebind(inputs, key, kind)
+        run = run or self._prepare(inputs, backend, device)
+        launcher = self.latest
         try:
             return run(inputs, consume)
         except (EmulatorError, LaunchError) as error:
@@ -133,7 +153,8 @@ class Executor:
             launcher = _Launcher(
                 _never_fits, nvfuser_launcher(self.program, device), None, (), outlines(inputs)
             )
-            return self._keep(self._keys.key(inputs, backend, wanted), launcher)
+            with self._lock:
+                return self._keep(self._keys.key(inputs, backend, wanted), launcher)
         runtime = runtime_for(chosen, device)
         if runtime is None:
             evaluate = functools.partial(_evaluate, self.program, device)
@@ -147,21 +168,40 @@ class Executor:
         if any(x.is_neg() or x.is_conj() for x in tensors.values()):
             return lambda inputs, consume: self._run_resolved(inputs, backend, wanted)
 
-        find_overlaps = overlap_finder(inputs, device, self._written)
-        overlaps = find_overlaps(inputs) if find_overlaps else ()
+        kind = _Kind(
+            runtime, tuple((x.dtype, is_aligned(x)) if in_memory(x, device) else None for x in inputs)
+        )
         with self._lock:
-            run = self._bind(inputs, runtime, overlaps)
-            if runtime.current_device() != device.index:
-                run = functools.partial(_run_on, device, run)
-            key = self._keys.key(inputs, backend, wanted)
-            fits = self._keys.recogniser(inputs, key, runtime.current_device, find_overlaps, overlaps)
-            return self._keep(key, _Launcher(fits, run, find_overlaps, overlaps, outlines(inputs)))
+            run = self._rebind(inputs, self._keys.key(inputs, backend, wanted), kind)
+            if run is None:
+                self._compile(inputs, kind)
+                run = self._rebind(inputs, self._keys.key(inputs, backend, wanted), kind)
+            assert run is not None, "the guards refuse the inputs that they were made for"
+            # An empty tensor has no address, so it looks like one whose memory is gone.
+            if len(self._families) < _MOST_VARIANTS and all(x.numel() for x in tensors.values()):
+                self._families[self._keys.family(inputs, backend, wanted)] = kind
+        return run
 
-    def _keep(self, key: tuple[Any, ...], launcher: _Launcher) -> Run:
+    def _rebind(self, inputs: Sequence[Any], key: Key, kind: _Kind) -> Run | None:
+        """Makes and keeps a launcher, if a variant's guards hold."""
+        runtime = kind.runtime
+        find_overlaps = overlap_finder(inputs, runtime.device, self._written)
+        overlaps = find_overlaps(inputs) if find_overlaps else ()
+        shapes = [x.shape if form else () for x, form in zip(inputs, kind.forms)]
+        strides = [x.stride() if form else () for x, form in zip(inputs, kind.forms)]
         with self._lock:
-            if len(self._launchers) >= self._most_launchers:
-                del self._launchers[next(iter(self._launchers))]
-            self.latest = self._launchers[key] = launcher
+            for other, shared, bind in self._variants:
+                if other == kind and shared == overlaps and (run := bind(inputs, shapes, strides)):
+                    if runtime.current_device() != runtime.device.index:
+                        run = functools.partial(_run_on, runtime.device, run)
+                    fits = self._keys.recogniser(inputs, key, runtime.current_device, find_overlaps, overlaps)
+                    return self._keep(key, _Launcher(fits, run, find_overlaps, overlaps, outlines(inputs)))
+        return None
+
+    def _keep(self, key: Key, launcher: _Launcher) -> Run:
+        if len(self._launchers) >= self._most_launchers:
+            self._launchers.popitem(last=False)
+        self.latest = self._launchers[key] = launcher
         return launcher.run
 
     def known_inputs(self) -> list[list[Any]]:
@@ -169,17 +209,10 @@ class Executor:
         with self._lock:
             return [launcher.inputs for launcher in self._launchers.values()]
 
-    def _bind(self, inputs: Sequence[Any], runtime: Runtime, overlaps: Overlaps) -> Run:
-        """From a variant whose guards hold, which is compiled if there is none."""
-        device = runtime.device
-        tensors = [x if in_memory(x, device) else None for x in inputs]
-        kind = runtime, overlaps, [None if x is None else (x.dtype, is_aligned(x)) for x in tensors]
-        shapes = [() if x is None else tuple(x.shape) for x in tensors]
-        strides = [() if x is None else x.stride() for x in tensors]
-        for other, bind in self._variants:
-            if other == kind and (run := bind(inputs, shapes, strides)):
-                return run
-
+    def _compile(self, inputs: Sequence[Any], kind: _Kind) -> None:
+        runtime, device = kind.runtime, kind.runtime.device
+        find_overlaps = overlap_finder(inputs, device, self._written)
+        overlaps = find_overlaps(inputs) if find_overlaps else ()
         signature = Signature(inputs, device, overlaps, self.history)
         try:
             target = self._target or runtime.target
@@ -188,14 +221,12 @@ class Executor:
             if is_our_fault(error):
                 raise internal_error(error, self.program, inputs, device, self.history) from error
             raise
-        self._variants = [*self._variants[1 - _MOST_VARIANTS :], (kind, bind)]
+        self._variants = [*self._variants[1 - _MOST_VARIANTS :], (kind, overlaps, bind)]
         if signature.seen not in self.history:
             self.history = [*self.history[1 - _MOST_HISTORY :], signature.seen]
         if not signature.numbers <= self._keys.numbers:
-            self._keys, self._launchers = Keys(self.program, signature.numbers | self._keys.numbers), {}
-        run = bind(inputs, shapes, strides)
-        assert run is not None, "the guards refuse the inputs that they were made for"
-        return run
+            self._keys = Keys(self.program, signature.numbers | self._keys.numbers)
+            self._launchers = OrderedDict()
 
     def _run_resolved(
         self, inputs: Sequence[Any], backend: str | None, device: torch.device | None

@@ -14,6 +14,8 @@ from fusionfe.records.program import Program
 
 BACKEND_VARIABLE = "FUSIONFE_BACKEND"
 
+Key = tuple[Any, ...]
+
 Fits = Callable[[Any, Any, Any], bool]
 """Takes a call's inputs, backend and device, unchecked. It may say no when it could have said yes."""
 
@@ -26,8 +28,11 @@ def current_gpu() -> int | None:
 class Keys:
     """`numbers` are the scalar inputs on whose values a launcher depends."""
 
-    key: Callable[[Sequence[Any], str | None, torch.device | None], tuple[Any, ...]]
+    key: Callable[[Sequence[Any], str | None, torch.device | None], Key]
     """All that the choice of a launcher depends on, except overlaps. On bad inputs it may raise."""
+
+    family: Callable[[Sequence[Any], str | None, torch.device | None], Key]
+    """The key without sizes, strides and the values of numbers, which guards look at. It may raise too."""
 
     def __init__(self, program: Program, numbers: Collection[int] = ()) -> None:
         self.numbers = frozenset(numbers)
@@ -35,22 +40,26 @@ class Keys:
         tensors = [x for x, type in types.items() if type.is_tensor]
         # A null pointer, as of a freed storage, must not pass for an aligned one.
         shared = ["backend", "device", "environment(variable)"]
-        shared += [f"({x}.data_ptr() or 1) & 15" for x in tensors]
-        layouts = []
+        shared += [f"(address & 15 if (address := {x}.data_ptr()) else -1)" for x in tensors]
+        forms, layouts, values = [], [], []
         for slot, (x, type) in enumerate(types.items()):
             if type.is_tensor:
-                layouts.append(f"type({x}), {x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.is_neg()")
-                layouts += [f"{x}.is_conj()"] * type.dtype.is_complex
-            elif slot in numbers:
-                shared.append(f"repr({x})")
+                forms += [f"type({x}), {x}.dtype, {x}.device, {x}.is_neg()"]
+                forms += [f"{x}.is_conj()"] * type.dtype.is_complex
+                layouts.append(f"{x}.shape, {x}.stride()")
             else:
                 shared.append(f"type({x})")
                 shared += [f"int({x}) >> 63"] * (category(type.dtype) is Category.INTEGER)  # Does it fit?
-        unpack, state = f"[{', '.join(types)}] = inputs", f"({', '.join(shared)})"
+                values += [f"repr({x})"] * (slot in numbers)
+        unpack, state = f"[{', '.join(types)}] = inputs", f"({', '.join(shared + values)})"
         text = f"""
 def key(inputs, backend, device):
     {unpack}
-    return {state}, current_gpu(), {", ".join(layouts)}
+    return {state}, current_gpu(), {", ".join(forms + layouts)}
+
+def family(inputs, backend, device):
+    {unpack}
+    return current_gpu(), {", ".join(shared + forms + [f"{x}.ndim" for x in tensors])}
 
 def tensors(inputs):
     {unpack}
@@ -81,12 +90,12 @@ def recogniser(state, have_layouts, current_device, current, find_overlaps, over
             "variable": environ.encodekey(BACKEND_VARIABLE),
         }
         exec(compile(text, "<fusionfe keys>", "exec"), self._scope)
-        self.key = self._scope["key"]
+        self.key, self.family = self._scope["key"], self._scope["family"]
 
     def recogniser(
         self,
         inputs: Sequence[Any],
-        key: tuple[Any, ...],
+        key: Key,
         current_device: Callable[[], int | None],
         find_overlaps: Callable[[Sequence[Any]], object] | None,
         overlaps: object,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -33,8 +34,15 @@ def wrapped(step: Loaded | Call, wrap: Callable[[Callable[..., Any]], Callable[.
 
 
 def segmented(program: Program, signature: Signature, target: Target) -> tuple[Graph, list[Segment]]:
-    graph = lower(program, signature.arguments, signature.number)
-    return graph, segment(graph, functools.partial(unplannable, target=target))
+    # These passes make many objects and free few. Looking for cycles among them took a quarter of the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        graph = lower(program, signature.arguments, signature.number)
+        return graph, segment(graph, functools.partial(unplannable, target=target))
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def compile_program(

@@ -45,6 +45,24 @@ def test_layouts_may_change_from_call_to_call(device):
             torch.testing.assert_close(fd.execute(inputs), [expected])
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: x[..., :3].contiguous(), "sizes"),
+        (lambda x: x[:, ::2], "stride"),
+        (lambda x: x.transpose(0, 1), "stride"),
+        (lambda x: x[None], "rank"),
+    ],
+)
+def test_declarations_hold_after_sizes_have_become_symbols(device, spoil, message):
+    with FusionDefinition() as fd:
+        fd.add_output(fd.define_tensor([-1, -1, 4], True) + 1)
+    for rows in range(3, 10):
+        fd.execute([torch.ones(rows, 2 * rows, 4, device=device)])
+    with pytest.raises(RuntimeError, match=message):
+        fd.execute([spoil(torch.ones(11, 22, 4, device=device))])
+
+
 def freed(x):
     x = x.clone()
     x.untyped_storage().resize_(0)
