@@ -164,7 +164,7 @@ def main(arguments: Sequence[str] | None = None, device: str = "cuda") -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
     add = parser.add_argument
     add("--peers", nargs="*", choices=_PEERS, default=_PEERS)
-    add("--seconds", type=float, default=38, help="peers start no compilation after this long")
+    add("--seconds", type=float, default=100, help="peers start no compilation after this long")
     add(
         "--general",
         nargs="*",
