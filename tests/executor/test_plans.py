@@ -461,3 +461,23 @@ def test_argmax_takes_the_first_of_equals_in_a_pack(kernel_device, transposed):
     with first_kernel(rows(8, 4, 8)):
         (found,) = Executor(fd.program).run(inputs, None, None)
     assert torch.equal(found.cpu(), inputs[0].cpu().flatten(1).argmax(1))
+
+
+@pytest.mark.parametrize("before", [4, 9, 12, 20])
+def test_draws_may_begin_inside_a_pack_of_a_peeled_row(kernel_device, before):
+    def define(fd, x):
+        noise = fd.ops.uniform(0.0, 1.0, [1003 - before], rng_seed=7, rng_offset=1)
+        fd.add_output(like(fd, fd.ops.pad(noise, [before, 0]) + x, x))
+
+    inputs = [torch.zeros(1003, dtype=BF16)]
+    fd = recorded(define, inputs)
+    assert "peeled" in fd.explain(inputs).kernels[0].plan
+    check(Executor(fd.program), fd, inputs, kernel_device)
+
+
+@pytest.mark.parametrize("plan", [rows(4, 32, **CLUSTER), rows(4, 32, stages=1)], ids=["cluster", "loop"])
+def test_a_plan_that_needs_its_own_grid_leaves_a_bundle(kernel_device, plan):
+    inputs = [rand(20 + n, 400 + 40 * n) for n in range(3)]
+    fd = recorded(lambda fd, *xs: [fd.add_output(fd.ops.max(x, [1])) for x in xs], inputs)
+    with forcing(lambda work, default: plan):
+        check(Executor(fd.program), fd, inputs, kernel_device)

@@ -253,6 +253,16 @@ def test_a_bundle_keeps_reads_before_writes(device, check, fused):
     check(fused(define), eager, lambda: [torch.randn(shape, device=device) for shape in SIZES])
 
 
+def test_a_bundle_with_too_many_parameters_comes_apart(monkeypatch):
+    def define(ops, *tensors):
+        return [ops.exp(x) for x in tensors]
+
+    inputs = [meta(100 + n) for n in range(4)]
+    assert len(explained(define, *inputs).kernels) == 1
+    monkeypatch.setattr("fusionfe.executor.emit.kernel.MOST_PARAMETER_BYTES", 7 * 8)
+    assert len(explained(define, *inputs).kernels) == 4
+
+
 def test_a_long_cat_moves_its_pieces_at_most_twice():
     pieces = [meta(1024, 8 + n % 5 * 8) for n in range(200)]
     report = explained(lambda ops, *xs: [ops.cat([-x for x in xs], 1)], *pieces)

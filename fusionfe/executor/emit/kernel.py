@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from fusionfe.executor.nest import Nest, Store
 from fusionfe.executor.plan.geometry import Geometry
 from fusionfe.executor.plan.plan import Infeasible
 from fusionfe.executor.plan.work import is_result
-from fusionfe.executor.runtime.interface import Kernel
+from fusionfe.executor.runtime.interface import MOST_PARAMETER_BYTES, Kernel
 from fusionfe.ir.expr import Field, Load, Op, walk
 from fusionfe.ir.index import Axis, at, flatten
 from fusionfe.ir.layout import Buffer
@@ -172,6 +173,8 @@ def emit(geometries: Sequence[Geometry], side_sums: Sequence[Buffer] = ()) -> La
     `side_sums` has a buffer for the partial sums of each of a lone nest's sides.
     """
     first, is_bundle = geometries[0], len(geometries) > 1
+    if is_bundle and any(geometry.cluster > 1 or geometry.plan.stages for geometry in geometries):
+        raise Infeasible("clusters, and blocks that stride over tiles, need the whole grid")
     text = Text(any(map(needs_wide_indices, geometries)))
     block, shared_bytes = f"{text.index_type}(blockIdx.x)", 0
     start: Size = 0
@@ -196,7 +199,8 @@ def emit(geometries: Sequence[Geometry], side_sums: Sequence[Buffer] = ()) -> La
     bounds = f"{first.threads}, {min(geometry.plan.blocks_per_sm for geometry in geometries)}"
     source = text.source(description, name, bounds)
     _, _, formats, operands = zip(*text.parameters.values())
-    kernel = Kernel(
-        name, source, "".join(formats), first.threads, shared_bytes, first.cluster, first.cooperative
-    )
+    parameters = "".join(formats)
+    if struct.calcsize(parameters) > MOST_PARAMETER_BYTES:
+        raise Infeasible("it has more parameters than a launch can pass")
+    kernel = Kernel(name, source, parameters, first.threads, shared_bytes, first.cluster, first.cooperative)
     return Launch(kernel, tuple(geometries), operands, description)

@@ -240,7 +240,8 @@ class Values:
         seed, offset, position = e.inputs
         assert isinstance(position, Position)
         per_block, flat = 16 // e.dtype.itemsize, self.frame.place(position.index)
-        if self.frame.starts_on_multiple(position.index, per_block):
+        # Under a mask, a pack's first lane may lie before the first element, and `udiv` takes no negatives.
+        if self.frame.starts_on_multiple(position.index, per_block) and flat.bounds[0] >= 0:
             lane = at(self.frame.lane)
             first = self.text.divide("udiv", self.index(flat - lane), per_block)
             block, word = f"{first} + {self.index(lane // per_block)}", lane % per_block

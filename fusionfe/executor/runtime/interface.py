@@ -9,6 +9,9 @@ import torch
 COUNTERS = 8192
 """Length of `Runtime.counters()`."""
 
+MOST_PARAMETER_BYTES = 32764
+"""CUDA's limit for one kernel, since version 12.1."""
+
 
 @dataclass(frozen=True)
 class Target:
