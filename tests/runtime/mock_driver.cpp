@@ -18,12 +18,13 @@ struct Config { unsigned grid[3], block[3], shared; void* stream; Attribute* att
 thread_local std::vector<intptr_t> contexts{0};  // A context is its device's index plus one.
 thread_local int capture_mode;
 thread_local char launched[256];
-int modules;
+int modules, cooperative = 1;
 
 extern "C" {
 
 const char* mock_launched() { return launched; }
 int mock_modules() { return modules; }
+void mock_cooperative(int is_supported) { cooperative = is_supported; }
 int mock_context() { return contexts.size() == 1 ? contexts.back() : -1; }
 
 int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* status) {
@@ -38,7 +39,7 @@ int cuDeviceGet(int* device, int index) { return *device = index, OK; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "h100"), OK; }
 int cuDeviceGetAttribute(int* value, int which, int) {
   const int h100[][2] = {{16, 132}, {36, 2619000}, {37, 5120}, {38, 50 << 20}, {39, 2048}, {75, 9}, {76, 0},
-                         {81, 228 << 10}, {82, 65536}, {97, 227 << 10}, {106, 32}};
+                         {81, 228 << 10}, {82, 65536}, {95, cooperative}, {97, 227 << 10}, {106, 32}};
   for (auto& pair : h100)
     if (pair[0] == which) return *value = pair[1], OK;
   return INVALID_VALUE;

@@ -96,6 +96,12 @@ class TestRuntime:
             loaded.bind(32)(0, None, 0, 0)
         assert mock.driver.mock_context() == 1
 
+    def test_a_device_without_cooperative_launches(self, mock):
+        mock.driver.mock_cooperative(0)
+        resident = [mock.load(cooperative=flag).resident_blocks for flag in (True, False)]
+        mock.driver.mock_cooperative(1)
+        assert resident == [0, 32 * 132]
+
     @pytest.mark.parametrize(("before", "after"), [(0, 1), (2, 2)], ids=["no context", "another device"])
     def test_from_another_thread(self, mock, before, after):
         def work():

@@ -151,6 +151,8 @@ class _CudaKernel:
     @functools.cached_property
     def resident_blocks(self) -> int:
         kernel, function = self._kernel, self._module.function
+        if kernel.cooperative and not self._runtime.context.attribute("COOPERATIVE_LAUNCH"):
+            return 0
         with self._runtime.context.entered():
             if kernel.cluster > 1:
                 failed, clusters = api().cuOccupancyMaxActiveClusters(function, self._config)

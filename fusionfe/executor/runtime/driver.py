@@ -68,11 +68,12 @@ class Context:
             finally:
                 call("cuThreadExchangeStreamCaptureMode", mode)
 
-    def describe(self) -> Target:
-        def attribute(name: str) -> int:
-            which = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return call("cuDeviceGetAttribute", which, self._device)
+    def attribute(self, name: str) -> int:
+        which = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return call("cuDeviceGetAttribute", which, self._device)
 
+    def describe(self) -> Target:
+        attribute = self.attribute
         major = attribute("COMPUTE_CAPABILITY_MAJOR")
         # Two transfers a clock, which comes in kHz. A copy reaches about nine tenths of that (H100: 91%).
         peak = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
