@@ -33,6 +33,7 @@ from fusionfe.executor.signature import (
     in_memory,
     is_aligned,
     overlap_finder,
+    overlaps_of,
     written_slots,
 )
 from fusionfe.records.inputs import check_inputs, outlines
@@ -112,8 +113,9 @@ class Executor:
         launcher = self.latest
         if launcher is None or not launcher.fits(inputs, backend, device):
             try:
+                launchers = self._launchers  # Before the key, since another thread may replace both.
                 key = self._keys.key(inputs, backend, device)
-                launcher = self._launchers.get(key)
+                launcher = launchers.get(key)
             except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError):
                 key, launcher = None, None  # The inputs are not as declared, and the check will say how.
             if launcher is None or (
@@ -165,7 +167,14 @@ class Executor:
             if x.numel() and not _has_memory(x):
                 reason = f"Expected input {slot} to have memory, but got a {type(x).__name__} without"
                 raise self.program.error(self.program.inputs[slot], reason)
-        if any(x.is_neg() or x.is_conj() for x in tensors.values()):
+        if lazy := {slot for slot, x in tensors.items() if x.is_neg() or x.is_conj()}:
+            for slot, _, _ in overlaps_of(inputs, device, self._written):
+                if slot in lazy:  # Its copy would not see the update.
+                    reason = (
+                        f"input {slot} is a conjugate or negative view that shares memory with an input "
+                        "which is updated; pass its resolve_conj().resolve_neg()"
+                    )
+                    raise self.program.error(self.program.inputs[slot], reason)
             return lambda inputs, consume: self._run_resolved(inputs, backend, wanted)
 
         kind = _Kind(
@@ -211,8 +220,7 @@ class Executor:
 
     def _compile(self, inputs: Sequence[Any], kind: _Kind) -> None:
         runtime, device = kind.runtime, kind.runtime.device
-        find_overlaps = overlap_finder(inputs, device, self._written)
-        overlaps = find_overlaps(inputs) if find_overlaps else ()
+        overlaps = overlaps_of(inputs, device, self._written)
         signature = Signature(inputs, device, overlaps, self.history)
         try:
             target = self._target or runtime.target

@@ -14,6 +14,13 @@ from fusionfe.records.program import Program
 
 BACKEND_VARIABLE = "FUSIONFE_BACKEND"
 
+# A tensor whose storage has been freed has its offset for an address, and must not pass for an aligned one.
+# Asking for the storage is slow, so only low addresses are doubted.
+_ALIGNMENT = (
+    "(address & 15 if (address := {0}.data_ptr()) > 0xFFFFFFFF"
+    " or address and {0}.untyped_storage().nbytes() else -1)"
+)
+
 Key = tuple[Any, ...]
 
 Fits = Callable[[Any, Any, Any], bool]
@@ -38,9 +45,8 @@ class Keys:
         self.numbers = frozenset(numbers)
         types = {f"x{slot}": record.types[0] for slot, record in enumerate(program.inputs)}
         tensors = [x for x, type in types.items() if type.is_tensor]
-        # A null pointer, as of a freed storage, must not pass for an aligned one.
         shared = ["backend", "device", "environment(variable)"]
-        shared += [f"(address & 15 if (address := {x}.data_ptr()) else -1)" for x in tensors]
+        shared += [_ALIGNMENT.format(x) for x in tensors]
         forms, layouts, values = [], [], []
         for slot, (x, type) in enumerate(types.items()):
             if type.is_tensor:

@@ -10,6 +10,7 @@ from fusionfe.executor.kernels import Loaded
 from fusionfe.executor.nest import Nest
 from fusionfe.executor.segment.hazards import reads
 from fusionfe.executor.segment.merge import memory_of
+from fusionfe.ir.expr import walk
 from fusionfe.ir.graph import Call, CallerMemory, Graph, Write
 from fusionfe.ir.layout import Buffer
 
@@ -22,9 +23,11 @@ def _pairs(nest: Nest) -> Iterator[tuple[Buffer, Buffer]]:
         result = store.buffer
         if result.nbytes < _SMALLEST or isinstance(result, CallerMemory) or len(store.axes) < len(nest.axes):
             continue
-        elsewhere = {memory_of(e.buffer) for e in nest.loads if e.offset != store.offset}
+        # Pointers are `__restrict__`, so only its dependence on a load keeps the store after that load.
+        unordered = set(nest.loads).difference(walk([store.value]))
+        unsafe = {memory_of(e.buffer) for e in nest.loads if e in unordered or e.offset != store.offset}
         for operand in nest.reads:
-            if operand.dtype == result.dtype and memory_of(operand) not in elsewhere:
+            if operand.dtype == result.dtype and memory_of(operand) not in unsafe:
                 yield operand, result
 
 
@@ -55,9 +58,8 @@ def take_over(
     operand, result = (torch.empty(0, dtype=x.dtype, device=x.device) for _ in range(2))
     start, view = x.storage_offset(), (x.shape, x.stride())
     del x
-    is_free = torch_private.storage_users(storage) == 1 and sys.getrefcount(storage) == sys.getrefcount(
-        unshared
-    )
+    no_tensor = torch_private.storage_users(storage) == 1
+    is_free = no_tensor and sys.getrefcount(storage) == sys.getrefcount(unshared)
     operand.set_(storage, start, *view)
     nbytes = (1 + sum((size - 1) * stride for size, stride in zip(shape, strides))) * operand.itemsize
     # Memory that cannot be resized belongs to another library.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -84,6 +85,11 @@ def overlap_finder(
     return overlaps
 
 
+def overlaps_of(inputs: Sequence[Any], device: torch.device, written: frozenset[int]) -> Overlaps:
+    find = overlap_finder(inputs, device, written)
+    return find(inputs) if find else ()
+
+
 def is_aligned(x: torch.Tensor) -> bool:
     return (x.storage_offset() * x.itemsize if x.is_meta else x.data_ptr()) % VECTOR_BYTES == 0
 
@@ -160,11 +166,14 @@ class Signature:
         self.guards.add(f"{code} == {size}")
         return size
 
-    def number(self, slot: int) -> Any:
-        """The value of a scalar input on which a shape, or a library call, depends."""
+    def number(self, slot: int, is_integer: bool = True) -> Any:
+        """The value of a scalar input on which a shape, or a library call, depends.
+
+        Only one that is declared as an integer can be a size: a float may be passed 2, and later 2.5.
+        """
         value = self._scalars[slot]
         self.numbers.add(slot)
-        if isinstance(value, bool | float | complex):
+        if not (is_integer and isinstance(value, Integral)):
             self.guards.add(f"repr(inputs[{slot}]) == {repr(value)!r}")
             return value
         return self._size(f"int(inputs[{slot}])", int(value))

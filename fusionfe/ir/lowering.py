@@ -20,7 +20,7 @@ from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
 from fusionfe.ir.sizes import Shape, product, same_shape
 from fusionfe.ir.views import VIEWS, common_order, expanded, reduced_order, view_layout
 from fusionfe.records.calls import library_function
-from fusionfe.records.dtypes import compute_dtype, real_dtype
+from fusionfe.records.dtypes import Category, category, compute_dtype, real_dtype
 from fusionfe.records.elementwise import ELEMENTWISE, signature
 from fusionfe.records.layout import memory_order
 from fusionfe.records.library import LIBRARY
@@ -30,12 +30,12 @@ from fusionfe.records.shapes import Shapes
 _REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin", "var", "var_mean", "welford")
 _SCATTERS = ("scatter", "index_put_accumulate")
 
+NumberOf = Callable[[int, bool], Any]
+"""Gives the value of a scalar input, from its slot and whether it is declared as an integer."""
 
-def lower(program: Program, arguments: Sequence[Argument | None], number: Callable[[int], Any]) -> Graph:
-    """`arguments` has None for inputs passed by value, and one object for inputs that are one tensor.
 
-    `number` gives such an input's value, as a size, if a shape depends on it.
-    """
+def lower(program: Program, arguments: Sequence[Argument | None], number: NumberOf) -> Graph:
+    """`arguments` has None for inputs passed by value, and one object for inputs that are one tensor."""
     check_limits(program)
     return _Lowering(program, arguments, number).run()
 
@@ -67,12 +67,12 @@ def _region(value: Value) -> int | None:
 
 
 class _Lowering:
-    def __init__(
-        self, program: Program, arguments: Sequence[Argument | None], number: Callable[[int], Any]
-    ) -> None:
+    def __init__(self, program: Program, arguments: Sequence[Argument | None], number: NumberOf) -> None:
         self.program, self.arguments = program, arguments
         self.shapes = Shapes(
-            program, lambda slot: getattr(arguments[slot], "layout", Layout((), ())).shape, number
+            program,
+            lambda slot: getattr(arguments[slot], "layout", Layout((), ())).shape,
+            lambda slot: number(slot, category(program.inputs[slot].types[0].dtype) is Category.INTEGER),
         )
         self.memory = Memory()
         self.values: dict[Ref, Value] = {}

@@ -8,6 +8,7 @@ import sys
 import warnings
 import weakref
 
+import numpy
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -63,8 +64,8 @@ def test_declarations_hold_after_sizes_have_become_symbols(device, spoil, messag
         fd.execute([spoil(torch.ones(11, 22, 4, device=device))])
 
 
-def freed(x):
-    x = x.clone()
+def freed(x, offset=0):
+    x = x.new_empty(offset + x.numel())[offset:].view(x.shape)
     x.untyped_storage().resize_(0)
     return x
 
@@ -83,6 +84,7 @@ def nested(x):
         (lambda x: [x, x.to_sparse(), 2], "strided"),
         (lambda x: [x, nested(x), 2], "nested"),
         (lambda x: [x, freed(x), 2], "memory"),
+        (lambda x: [x, freed(x, 4), 2], "memory"),
         (lambda x: [x, None, 2], "NoneType"),
         (lambda x: [x, x + 1, 2.0], "not compatible"),
         (lambda x: [x, x + 1, 2**63], "64 bits"),
@@ -129,6 +131,26 @@ def test_a_size_given_as_a_scalar_may_change(device):
         fd.add_output(fd.ops.iota(fd.define_scalar(DataType.Int), 0, 1))
     for size in [3, 5, 3, 7, 9, 11, 1, 0, 11]:
         assert fd.execute([size], device=device)[0].tolist() == list(range(size))
+
+
+def test_a_float_scalar_may_come_as_any_kind_of_number(device):
+    x = torch.ones(4, device=device)
+    with FusionDefinition() as fd:
+        operands = [fd.from_pytorch(x), fd.ops.mul(fd.define_scalar(DataType.Double), 2.0)]
+        fd.add_output(*fd.ops.aten(aten.mul.Scalar, operands, {}, [(x.dtype, (4,), (1,))]))
+    for number in [2, 2.5, numpy.float32(3.5), 3, 4, 5, 6, 6.5]:
+        assert fd.execute([x, number])[0].tolist() == [2 * number] * 4
+
+
+def test_a_negative_view_of_updated_memory_is_refused(device):
+    with FusionDefinition() as fd:
+        x, y = fd.define_tensor([-1], True), fd.define_tensor([-1], True)
+        fd.ops.copy_to(x, x + 1)
+        fd.add_output(y * 2)
+    memory = torch.ones(16, device=device)
+    assert fd.execute([memory[:8], memory[8:]._neg_view()])[0].tolist() == [-2] * 8
+    with pytest.raises(RuntimeError, match="resolve_neg"):
+        fd.execute([memory[:8], memory[:8]._neg_view()])
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -200,6 +222,20 @@ def test_a_result_takes_over_only_memory_that_nobody_else_has(backend, device, m
     if kept is not None:
         storage = kept if keeper == "the storage" else kept.untyped_storage()
         assert torch.equal(before.new_empty(0).set_(storage), before)
+
+
+def test_a_result_takes_over_only_an_operand_that_it_waits_for(device, monkeypatch):
+    monkeypatch.setattr("fusionfe.executor.recycling._SMALLEST", 0)
+    with FusionDefinition() as fd:
+        x, y = fd.define_tensor([-1], True), fd.define_tensor([-1], True)
+        fd.add_output(y * 2)
+        fd.add_output(x + y)
+    y = torch.arange(1000.0, device=device)
+    inputs = [y + 1, y]
+    address = inputs[0].data_ptr()
+    doubled, total = Executor(fd.program).run(inputs, consume=True)
+    assert torch.equal(doubled, 2 * y) and torch.equal(total, 2 * y + 1)
+    assert doubled.data_ptr() != address
 
 
 @pytest.mark.parametrize(
