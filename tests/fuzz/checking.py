@@ -2,20 +2,22 @@
 
 import random
 from collections import Counter
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest import mock
 
 import torch
 
-from fusionfe.executor import signature
+from fusionfe.executor import recycling, signature
 from fusionfe.executor.dispatch import Executor, runtime_for
 from fusionfe.executor.emit import thread
 from fusionfe.executor.kernels import candidates, forcing
 from fusionfe.executor.plan.heuristics import plans
 from fusionfe.executor.plan.plan import Infeasible
+from fusionfe.executor.segment import bundles, inline, segmenter
 from fusionfe.records.program import RecordError
 from tests.fuzz.bounds import Bounded, distance
-from tests.fuzz.cases import arguments
+from tests.fuzz.cases import Input, arguments
 
 
 def check(case, backend="emulator"):
@@ -31,6 +33,7 @@ def check(case, backend="emulator"):
     with (
         mock.patch.object(signature, "LITERAL_SHAPES", case.literal_shapes),
         mock.patch.object(thread, "_INT_LIMIT", 0 if is_wide else thread._INT_LIMIT),
+        _as_if_large(rng, seen) if case.plans % 3 == 1 else nullcontext(),
         forcing(lambda work, default: _choose(work, target, rng) if case.plans else None),
     ):
         for number, call in enumerate(case.calls):
@@ -40,6 +43,30 @@ def check(case, backend="emulator"):
                 error.add_note(f"in call {number}")
                 raise
     return seen
+
+
+@contextmanager
+def _as_if_large(rng, seen):
+    """Lowers the thresholds that keep small tensors from being segmented and recycled as large ones are."""
+    take_over, in_two_steps = recycling.take_over, inline._in_two_steps
+
+    def counting_heirs(*args):
+        operand, result = take_over(*args)
+        seen["recycled"] += operand.data_ptr() == result.data_ptr()
+        return operand, result
+
+    def counting_steps(*args):
+        nests = in_two_steps(*args)
+        seen["totals in two steps"] += len(nests) - 1
+        return nests
+
+    with (
+        mock.patch.multiple(recycling, _SMALLEST=0, take_over=counting_heirs),
+        mock.patch.multiple(inline, LAUNCH_BYTES=0, _SHORTEST_ROW=2, _in_two_steps=counting_steps),
+        mock.patch.object(segmenter, "LAUNCH_BYTES", rng.choice([16, 1024, segmenter.LAUNCH_BYTES])),
+        mock.patch.object(bundles, "_FEWEST", 2),
+    ):
+        yield
 
 
 def _smaller(target, rng):
@@ -125,7 +152,9 @@ def _check_call(program, executor, call, backend, device, seen):
             return
         raise AssertionError(f"only the reference refuses: {refusal}") from refusal
 
-    outputs = executor.run(inputs, backend, device)
+    for slot in _spare_slots(program, call, expected_inputs, expected):
+        inputs[slot] = _own_copy(inputs[slot], call[slot].end)
+    outputs = executor.run(inputs, backend, device, consume=True)
     assert len(outputs) == len(expected), f"{len(outputs)} outputs, expected {len(expected)}"
     for name, results, wanted in (("output", outputs, expected), ("memory", memories, expected_memories)):
         for number, (got, want) in enumerate(zip(results, wanted)):
@@ -136,6 +165,22 @@ def _check_call(program, executor, call, backend, device, seen):
                 seen["outputs mostly compared"] += int(2 * bound.isinf().sum() <= bound.numel())
     places, expected_places = _places([*memories, *outputs]), _places([*expected_memories, *expected])
     assert places == expected_places, f"aliasing: got {places}, expected {expected_places}"
+
+
+def _spare_slots(program, call, inputs, outputs):
+    """Inputs that the caller can give up, and whose memory fits them so well that a result may take it."""
+    kept = {call[slot].memory for slot in signature.written_slots(program) if isinstance(call[slot], Input)}
+    returned = {y.untyped_storage().data_ptr() for y in outputs}
+    return [
+        slot
+        for slot, x in enumerate(call)
+        if isinstance(x, Input) and x.memory not in kept and not x.offset and all(x.shape)
+        if inputs[slot].untyped_storage().data_ptr() not in returned
+    ]
+
+
+def _own_copy(x, span):
+    return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())
 
 
 def _compare(what, got, want, bound):

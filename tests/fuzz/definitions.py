@@ -32,13 +32,11 @@ def step(weight, rank=0):
 
 def random_case(rng):
     b = Builder(rng)
-    if b.chance(
-        0.4
-    ):  # Left to chance, these would seldom meet tensors that are large enough for their plans.
+    # Left to chance, these would seldom meet tensors that are large enough for their plans.
+    if b.chance(0.45):
         x = b.input(b.large_shape(), rng.choice([torch.float32, torch.bfloat16, None]))
-        _keep(
-            b, rng.choice([group_norm, batch_norm, norm, norm_backward, transposed_operand, reduction])(b, x)
-        )
+        steps = [group_norm, batch_norm, norm, norm_backward, transposed_operand, reduction, loss, masked]
+        _keep(b, rng.choice(steps)(b, x))
     else:
         b.input(b.new_shape())
     weights = [weight * rng.choice([0.2, 1, 1, 3]) for weight, _ in _STEPS.values()]
@@ -196,6 +194,16 @@ def norm(b, x):
     return [*statistics[: b.rng.randint(0, 2)], ops.cast(y, dtype) if dtype.is_floating_point else y]
 
 
+@step(2, rank=2)
+def loss(b, x):
+    """A total over rows that each use a total of their own."""
+    ops, x = b.ops, _as_float(b, x)
+    rows = _some_dims(b, x)
+    centred = x - b.rng.choice([ops.sum, ops.max])(x, rows, True)
+    dims = sorted({*rows, *_some_dims(b, x)})
+    return b.rng.choice([ops.sum, ops.sum, ops.max, ops.min])(centred * b.partner(x, x.type.dtype), dims)
+
+
 @step(4, rank=2)
 def norm_backward(b, x):
     """Sums along rows and across them."""
@@ -313,6 +321,18 @@ def pad(b, x):
     return b.ops.pad(x, widths, 1.5 if x.type.dtype.is_floating_point else None)
 
 
+@step(2, rank=1)
+def masked(b, x):
+    """Draws or look-ups, shifted so that their mask ends anywhere in a pack."""
+    made = b.rng.choice([factory, look_up])(b, x)
+    y = made[0] if isinstance(made, list) else made
+    if y is None or not y.ndim:
+        return None
+    shift = min(b.rng.choice([1, 3, 4, 12, 20]), *b.shape(y)[-1])
+    y = b.ops.pad(y, b.rng.choice([[shift, -shift], [-shift, shift], [shift, 0]]))
+    return b.ops.add(y, b.partner(y, x.type.dtype))
+
+
 @step(4, rank=1)
 def cat(b, x):
     shape, dim = b.shape(x), b.rng.randrange(x.ndim)
@@ -391,3 +411,14 @@ def write(b, x):
     if _converts(source, dest.type.dtype):
         b.ops.copy_to(dest, source)
     return dest if b.chance(0.5) and all(dest is not y for y in b.tensors) else None
+
+
+@step(1)
+def unrelated(b, x):
+    """Work on tensors of their own, as in an optimiser's step."""
+    made = []
+    for _ in range(b.rng.randint(2, 4)):
+        y = b.input(b.new_shape())
+        result = b.rng.choice([unary, binary, write, *[reduction, look_up] * (y.ndim > 0)])(b, y)
+        made += result if isinstance(result, list | tuple) else [result] * (result is not None)
+    return made
