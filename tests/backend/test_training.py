@@ -60,7 +60,7 @@ def test_running_statistics_cost_no_launch(backend, device, compiled):
     x, launches = torch.randn(4, 3, 5, 5, device=device), []
     for statistics in [(None, None), (torch.zeros(3, device=device), torch.ones(3, device=device))]:
         before = fusionfe.stats().launches
-        compiled(F.batch_norm)(x, *statistics, training=True)
+        compiled(lambda *args: F.batch_norm(*args, training=True))(x, *statistics)
         launches.append(fusionfe.stats().launches - before)
     assert launches == [1, 1]
 

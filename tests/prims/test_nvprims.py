@@ -24,6 +24,7 @@ def made_like(x):
 
 
 # How to call the prims that take more than one or two tensors. x and y are 4x6, between 0 and 1.
+UNIFORM_STRIDE = {"stride": [1]} if "stride" in str(prims.uniform.default._schema) else {}  # since torch 2.11
 CALLS = {
     "acosh": lambda op, x, y: op(x + 1),
     "amax": lambda op, x, y: op(x, [1]),
@@ -56,7 +57,7 @@ CALLS = {
     "sum": lambda op, x, y: op(x, [1]),
     "transpose": lambda op, x, y: op(x, [1, 0]),
     "uniform": lambda op, x, y: op(
-        [9], low=2.0, high=3.0, dtype=x.dtype, device=x.device, stride=[1]
+        [9], low=2.0, high=3.0, dtype=x.dtype, device=x.device, **UNIFORM_STRIDE
     ).floor(),
     "var": lambda op, x, y: op(x, [0], 0.5),
     "where": lambda op, x, y: op(x > y, x, y),

@@ -70,7 +70,8 @@ template <> struct Format<fp8_e4m3> : NarrowFormat {
     return bit_cast<float>(bit_cast<u32>(value) | (word << (24 - 8 * i) & 0x80000000));
 #else
     const u32 bits = word >> 8 * i;
-    return (bits & 0x7f) == 0x7f ? NAN_F : Format<half>::widen((bits & 0x80) << 8 | (bits & 0x7f) << 7, 0) * 256;
+    if ((bits & 0x7f) == 0x7f) return bit_cast<float>(bits << 24 | 0x7fc00000);
+    return Format<half>::widen((bits & 0x80) << 8 | (bits & 0x7f) << 7, 0) * 256;
 #endif
   }
   static DEV u32 narrow(float lo, float hi) {
