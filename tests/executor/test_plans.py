@@ -452,6 +452,26 @@ def test_a_tall_narrow_reduction_with_a_large_state_fills_the_device():
     assert kernel.blocks >= 128
 
 
+def test_more_groups_than_a_grid_has_blocks():
+    inputs = [torch.empty(shape, device="meta") for shape in [(70_000, 1, 4096), (1, 70_000, 4096)]]
+    fd = recorded(lambda fd, a, b: fd.add_output(fd.ops.sum(abs(a - b), [2])), inputs)
+    (kernel,) = fd.explain(inputs, "h100").kernels
+    assert kernel.blocks < 2**31
+
+
+@pytest.mark.parametrize("case", ["softmax", "channels last", "column sums"])
+def test_blocks_stride_over_groups_that_outgrow_the_grid(kernel_device, monkeypatch, case):
+    monkeypatch.setattr("fusionfe.executor.plan.geometry.MOST_BLOCKS", 1)
+    define, inputs = {
+        "softmax": (softmax, [rand(70, 300)]),
+        "channels last": (batch_norm, norm_inputs(2, 512, 3, 3, channels_last=True)),
+        "column sums": (sum_and_argmax(0), [rand(20, 1200)]),
+    }[case]
+    fd = recorded(define, inputs)
+    assert "tile += stride" in fd.explain(inputs, "tiny").kernels[0].source
+    check(Executor(fd.program, target_named("tiny")), fd, inputs, kernel_device)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_argmax_takes_the_first_of_equals_in_a_pack(kernel_device, transposed):
     x = torch.randint(3, (40, 32, 3)).to(BF16)

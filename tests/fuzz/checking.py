@@ -47,7 +47,7 @@ def check(case, backend="emulator"):
 
 @contextmanager
 def _as_if_large(rng, seen):
-    """Lowers the thresholds that keep small tensors from being segmented and recycled as large ones are."""
+    """Lowers the size thresholds, so that small tensors are treated as large ones are."""
     take_over, in_two_steps = recycling.take_over, inline._in_two_steps
 
     def counting_heirs(*args):
@@ -65,6 +65,7 @@ def _as_if_large(rng, seen):
         mock.patch.multiple(inline, LAUNCH_BYTES=0, _SHORTEST_ROW=2, _in_two_steps=counting_steps),
         mock.patch.object(segmenter, "LAUNCH_BYTES", rng.choice([16, 1024, segmenter.LAUNCH_BYTES])),
         mock.patch.object(bundles, "_FEWEST", 2),
+        mock.patch("fusionfe.executor.plan.geometry.MOST_BLOCKS", rng.choice([4, 2**31 - 1])),
     ):
         yield
 
@@ -127,6 +128,7 @@ def _counted(steps, seen):
             "columns": geometry.space.columns,
             "folded": geometry.space.fold > 1,
             "tiles": geometry.space.columns and geometry.space.transposed,
+            "resident blocks": geometry.plan.stages,
             "both ways": geometry.work.sides,
             "symbolic": not isinstance(geometry.blocks * geometry.items, int),
         }

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fusionfe.executor.nest import Store, traffic
 from fusionfe.executor.plan.plan import Infeasible, Plan
 from fusionfe.executor.plan.space import Form, Frame, Space, packed_frame
 from fusionfe.executor.plan.work import held_dtype, state_bytes
-from fusionfe.executor.runtime.interface import COUNTERS, Target
+from fusionfe.executor.runtime.interface import COUNTERS, MOST_BLOCKS, Target
 from fusionfe.ir.expr import Expr, Load, Reduced
 from fusionfe.ir.index import ZERO, Axis, Index, at
 from fusionfe.ir.layout import VECTOR_BYTES
@@ -76,6 +76,10 @@ class Geometry:
         self.space, self.work, self.plan, self.target = space, space.work, plan, target
         self.threads = -(-plan.along * plan.across // WARP) * WARP
         self._place_threads()
+        self.tiles = ceil_div(self.kept.extent, plan.across)
+        # A reduction of broadcast operands, such as all distances between points, can outgrow any grid.
+        if self.work.over and not (plan.stages or self.on_grid) and self.tiles * plan.split > MOST_BLOCKS:
+            self.plan = replace(plan, stages=1)
         self._count_items()
         self._check()
 
@@ -103,7 +107,6 @@ class Geometry:
 
     def _count_items(self) -> None:
         plan, work = self.plan, self.work
-        self.tiles = ceil_div(self.kept.extent, plan.across)
         self.split: Size = plan.split
         items: Size = ceil_div(self.swept.extent, plan.along * plan.split)
         if not work.over:

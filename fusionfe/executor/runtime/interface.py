@@ -9,8 +9,9 @@ import torch
 COUNTERS = 8192
 """Length of `Runtime.counters()`."""
 
+# CUDA's limits for one launch. Before version 12.1, parameters had 4096 bytes.
+MOST_BLOCKS = 2**31 - 1
 MOST_PARAMETER_BYTES = 32764
-"""CUDA's limit for one kernel, since version 12.1."""
 
 
 @dataclass(frozen=True)

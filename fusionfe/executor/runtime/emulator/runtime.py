@@ -14,7 +14,7 @@ import torch
 
 from fusionfe.executor.runtime.arguments import ArgumentBuffer
 from fusionfe.executor.runtime.emulator.build import POISON, Library, build_kernel, build_scheduler
-from fusionfe.executor.runtime.interface import COUNTERS, Kernel, LoadedKernel, Target
+from fusionfe.executor.runtime.interface import COUNTERS, MOST_BLOCKS, Kernel, LoadedKernel, Target
 from fusionfe.executor.runtime.module_cache import ModuleCache
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.executor.runtime.targets import target_named
@@ -166,7 +166,7 @@ class _EmulatedKernel:
                 f"{self._runtime.target.name} cannot run clusters of {kernel.cluster} blocks with "
                 f"{kernel.threads} threads and {kernel.shared_bytes} bytes of shared memory each"
             )
-        if not 0 < blocks < 2**31 or blocks % kernel.cluster:
+        if not 0 < blocks <= MOST_BLOCKS or blocks % kernel.cluster:
             raise self._error(f"a grid cannot have {blocks} blocks in clusters of {kernel.cluster}")
         if kernel.cooperative and blocks > resident:
             raise self._error(f"a cooperative grid of {blocks} blocks, of which only {resident} are resident")
