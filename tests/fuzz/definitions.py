@@ -324,13 +324,14 @@ def pad(b, x):
 @step(2, rank=1)
 def masked(b, x):
     """Draws or look-ups, shifted so that their mask ends anywhere in a pack."""
-    made = b.rng.choice([factory, look_up])(b, x)
-    y = made[0] if isinstance(made, list) else made
-    if y is None or not y.ndim:
+    if b.chance(0.5):
+        y = b.ops.uniform(0.0, 1.0, b.extents(b.shape(x)), rng_seed=7, rng_offset=0)
+    elif (y := look_up(b, x)) is None:
         return None
     shift = min(b.rng.choice([1, 3, 4, 12, 20]), *b.shape(y)[-1])
     y = b.ops.pad(y, b.rng.choice([[shift, -shift], [-shift, shift], [shift, 0]]))
-    return b.ops.add(y, b.partner(y, x.type.dtype))
+    y = b.ops.add(y, b.partner(y, x.type.dtype))
+    return b.ops.cast(y, x.type.dtype)
 
 
 @step(4, rank=1)
