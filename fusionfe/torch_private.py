@@ -280,6 +280,13 @@ def min_cut_partition(joint: Any, inputs: Any, **options: Any) -> Any:
         return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
+def inputs_written_afterwards(joint: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The placeholders whose new values the graph returns, for AOTAutograd to copy into them."""
+    outputs = joint.find_nodes(op="output")[0].meta.get("desc", ())
+    written = [getattr(output, "mutated_input", None) for output in outputs]
+    return [x for x in joint.find_nodes(op="placeholder") if x.meta.get("desc") in filter(None, written)]
+
+
 def traces_backward_again() -> bool:
     """Whether compiled autograd is on, which gives a backward graph to Dynamo."""
     from torch._dynamo import compiled_autograd, config

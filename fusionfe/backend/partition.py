@@ -63,11 +63,30 @@ def partition(
     for gradient in dict.fromkeys(_outputs(graph)[num_fwd_outputs:]):
         if gradient is not None and gradient.target in CASTS:
             widen_in_product(gradient)
-    return torch_private.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    written = [
+        _source(node.all_input_nodes[0]) for node in calls(graph, aten.copy_.default) if node in forward
+    ]
+    names = {node.name for node in (*written, *torch_private.inputs_written_afterwards(graph))}
+    halves = torch_private.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    _save_old_values(halves[0], names, num_fwd_outputs)
+    return halves
 
 
 def _outputs(graph: Graph) -> Any:
     return graph.find_nodes(op="output")[0].args[0]
+
+
+def _save_old_values(forward: GraphModule, written: set[str], num_fwd_outputs: int) -> None:
+    """The partitioner may save an input that the forward then updates, such as a queue that was cloned."""
+    (output,) = forward.graph.find_nodes(op="output")
+    results = list(_outputs(forward.graph))
+    first_write = next(calls(forward.graph, aten.copy_.default), output)
+    for position, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
+        if _source(node).op == "placeholder" and _source(node).name in written:
+            edit = Before(max(node.next, first_write))
+            results[position] = edit.node(aten.clone.default, (node,), traced(node).clone())
+    output.args = (tuple(results),)
+    forward.recompile()
 
 
 def _results(node: Node, position: int) -> list[Node]:

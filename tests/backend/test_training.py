@@ -199,3 +199,38 @@ def test_repeated_layers_compile_once(backend, device, compiled):
             compiled(module)(torch.randn(3, 56, device=device))
         counts.append(fusionfe.stats().compilations - before)
     assert counts[0] <= 1 and counts[1] == 0
+
+
+def _queue(x, w):
+    scores = (x.clone() * w).sin()
+    x[0] = scores[1].detach()
+    return scores
+
+
+OLD_VALUES = {
+    "a cloned queue": _queue,
+    "a recomputed operand": lambda x, w: (((x + 1) * w).sin(), x.add_(1))[0],
+    "a part": lambda x, w: ((x[1:].clone() * w).sin(), x[1].zero_())[0],
+    "an in-place product": lambda x, w: x.mul_(w).sin(),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("name", OLD_VALUES)
+def test_backward_sees_the_old_value_of_an_updated_input(
+    backend, device, compiled, name, needs_grad, dynamic
+):
+    if backend == "emulator" and (dynamic or needs_grad):
+        pytest.skip("the reference evaluator shows as much, sooner")
+
+    def run(fn):
+        torch.manual_seed(0)
+        leaves = [
+            torch.randn(n, 8, device=device, requires_grad=grad) for n, grad in [(1, True), (3, needs_grad)]
+        ]
+        x = leaves[1] * 1
+        y = fn(x, leaves[0])
+        return y, x, *torch.autograd.grad(y.sum(), leaves[: 1 + needs_grad])
+
+    torch.testing.assert_close(run(compiled(OLD_VALUES[name], dynamic=dynamic)), run(OLD_VALUES[name]))

@@ -148,7 +148,7 @@ def random_program(rng):
     memories = Counter(x.memory for x in calls[0])
     trains = rng.random() < 0.6
     with_grad = [
-        i for i, x in enumerate(calls[0]) if trains and memories[x.memory] == 1 and rng.random() < 0.8
+        i for i, x in enumerate(calls[0]) if trains and memories[x.memory] == 1 and rng.random() < 0.6
     ]
     program = Program((), calls, tuple(with_grad))
     names = [f"x{i}" for i in range(len(calls[0]))]
@@ -162,6 +162,8 @@ def random_program(rng):
     for _ in range(4 * length):
         x, y = (rng.choice([names[-1], rng.choice(names)]) for _ in range(2))
         kind, new, shape = rng.choice(["view", "view", "compute", "compute", "write"]), [], scope[x].shape
+        if trains and len(program.lines) == length - 1:  # A late update, whose old value a gradient may need.
+            kind, x = "write", rng.choice(names[: len(calls[0])])
         if len(program.lines) == length or not shape or not scope[y].ndim:
             continue
         if kind == "write" and _repeats(scope[x]):
