@@ -190,6 +190,11 @@ def without_autocast() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Sparse tensors have none, nor do those that `torch.func` wraps."""
+    return torch._C._has_storage(tensor)
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors hold it, and one more for the Python object."""
     return torch._C._storage_Use_Count(storage._cdata)
@@ -261,8 +266,15 @@ def inductor_falls_back_for_random() -> bool:
 
 def aot_autograd(graph: Any, inputs: Sequence[Any], **stages: Any) -> Callable[..., Any]:
     from torch._dynamo.backends import common
+    from torch._functorch import config
 
-    return common.aot_autograd(keep_inference_input_mutations=True, **stages)(graph, inputs)
+    # From torch 2.13 on, a gradient is copied into its output's strides, and lost where those overlap.
+    values = (
+        node.meta.get("example_value") for node in graph.graph.find_nodes(op="output")[0].all_input_nodes
+    )
+    may_overlap = any(isinstance(x, torch.Tensor) and x._is_view() and not x.is_contiguous() for x in values)
+    with config.patch({"guess_tangent_strides_as_outputs": False} if may_overlap else {}):
+        return common.aot_autograd(keep_inference_input_mutations=True, **stages)(graph, inputs)
 
 
 def accepts_boxed_arguments(function: Any) -> Any:

@@ -1,6 +1,7 @@
 """From a graph of Dynamo's, through AOTAutograd, to fusions."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from fusionfe.backend.attention import simplify_attention
 from fusionfe.backend.autograd import with_full_backward
 from fusionfe.backend.overlap import guarded_on_overlap
 from fusionfe.backend.partition import partition
+from fusionfe.backend.pitfalls import untraceable_update
 from fusionfe.backend.replay import Replay
 from fusionfe.backend.resize import simplify_resizes
 from fusionfe.backend.rewrites import scatter_in_place, speed_up
@@ -34,6 +36,12 @@ def compile_graph(
             raise ValueError(
                 f"unknown option {name!r}; the fusionfe backend takes 'strict' and those of Inductor"
             )
+    if update := untraceable_update(module.graph):
+        problem = f"torch's tracing would get {update} wrong"
+        if options.get("strict"):
+            raise RuntimeError(problem)
+        warnings.warn(f"fusionfe runs this graph in eager: {problem}", stacklevel=1)
+        return module.forward
     fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
     simplify_attention(module)
     simplify_resizes(module)
