@@ -55,6 +55,7 @@ class Memory:
         self._regions: dict[int, _Region] = {}
         self._stored: dict[tuple[Node, Layout], Stored] = {}
         self._owners: dict[Stored, object] = {}
+        self._owned: dict[tuple[Node, Layout, object], Stored] = {}
 
     def _buffer(self, storage: Storage, buffer: Buffer) -> Buffer:
         """The buffer as it is now: an argument may have been written since it came."""
@@ -125,7 +126,7 @@ class Memory:
         )
 
     def _store(self, source: Node, layout: Layout, owner: object) -> Stored:
-        stored = self._stored.get((source, layout))
+        stored = self._owned.get((source, layout, owner)) or self._stored.get((source, layout))
         if (
             isinstance(source, Read)
             and isinstance(source.buffer, Stored)
@@ -135,8 +136,8 @@ class Memory:
         if stored is None or (owner is not None and self._owners.setdefault(stored, owner) is not owner):
             stored = self._stored[source, layout] = Stored(source.dtype, layout, source)
             self.effects[stored] = None
-            if owner is not None:
-                self._owners[stored] = owner
+        if owner is not None:
+            self._owners[stored], self._owned[source, layout, owner] = owner, stored
         return stored
 
     def outputs(self, values: Sequence[Value]) -> tuple[View, ...]:

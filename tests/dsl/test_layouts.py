@@ -118,6 +118,16 @@ def test_results_keep_the_memory_order_on_which_operands_agree(device, fused):
     assert strides == [last.stride(), (1, 15, 3), plain.stride(), (0, 1), (3, 1), (1, 2, 30, 6)]
 
 
+def test_a_view_shares_its_base_though_an_equal_result_lies_between(device, fused):
+    def define(fd, x):
+        base = -x
+        for result in (base, -x, fd.ops.reshape(base, [2, 3])):
+            fd.add_output(result)
+
+    base, equal, view = fused(define)(torch.randn(6, device=device))
+    assert view.data_ptr() == base.data_ptr() != equal.data_ptr()
+
+
 def test_views_share_storage_and_copies_do_not(device, fused):
     def define(fd, x):
         ops = fd.ops
