@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fusionfe import torch_private
+from fusionfe.ir.layout import Layout
 from fusionfe.prims.traced import example
 
 Trace = Callable[[Sequence[Any]], tuple[Callable[..., Any], Sequence[int]]]
@@ -73,5 +74,5 @@ def _layout(x: torch.Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
 
 def _byte_range(x: torch.Tensor) -> tuple[int, int]:
     offset, sizes, strides = _layout(x)
-    length = 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+    length = int(Layout(sizes, strides).span)
     return offset * x.element_size(), (offset + length) * x.element_size()

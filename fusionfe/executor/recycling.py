@@ -12,7 +12,7 @@ from fusionfe.executor.segment.hazards import reads
 from fusionfe.executor.segment.merge import memory_of
 from fusionfe.ir.expr import walk
 from fusionfe.ir.graph import Call, CallerMemory, Graph, Write
-from fusionfe.ir.layout import Buffer
+from fusionfe.ir.layout import Buffer, Layout
 
 _SMALLEST = 256 << 20  # bytes; less does not repay the host's time
 
@@ -61,7 +61,7 @@ def take_over(
     no_tensor = torch_private.storage_users(storage) == 1
     is_free = no_tensor and sys.getrefcount(storage) == sys.getrefcount(unshared)
     operand.set_(storage, start, *view)
-    nbytes = (1 + sum((size - 1) * stride for size, stride in zip(shape, strides))) * operand.itemsize
+    nbytes = Layout(shape, strides).span * operand.itemsize
     # Memory that cannot be resized belongs to another library.
     if is_free and storage.resizable() and not start and storage.nbytes() == nbytes:
         return operand, result.set_(storage, 0, shape, strides)
