@@ -88,8 +88,13 @@ class Evaluator:
         for value, dest in updates:
             if value is ref and (dest.shape, dest.dtype) == (x.shape, x.dtype):
                 return dest
-        # A view of an updated input stands for the values from before the update.
-        return x.clone() if any(may_overlap(x, dest) for _, dest in updates) else x
+        # A view of an updated input, or of one that its range of memory ties to it, keeps the old values.
+        tied = [dest for _, dest in updates]
+        others = [y for y in self.inputs if isinstance(y, Tensor)]
+        for member in tied:
+            tied += [y for y in others if may_overlap(y, member)]
+            others = [y for y in others if not may_overlap(y, member)]
+        return x.clone() if any(may_overlap(x, y) for y in tied) else x
 
     def write(self, dest: Tensor, source: Tensor) -> None:
         if overlaps_itself(dest.shape, dest.stride()):

@@ -302,6 +302,17 @@ def test_aliased_value_comes_back_on_the_input_and_views_keep_the_old_values(dev
     assert (x == 1).all() and not old.any()
 
 
+def test_a_view_of_an_input_whose_range_meets_an_updated_one_is_a_copy(device, fused):
+    def define(fd, x, y):
+        fd.add_output(y + 1, alias_input=y)
+        fd.add_output(fd.ops.slice(x, [4], [6]))
+
+    memory = torch.arange(6.0, device=device)
+    [tail] = fused(define)(memory, memory[:2])
+    memory[4:] = -1
+    assert memory.tolist() == [1, 2, 2, 3, -1, -1] and tail.tolist() == [4, 5]
+
+
 def test_copy_to_a_view_broadcasts_converts_and_reads_an_overlapping_source_first(device, check, fused):
     def define(fd, x, row):
         fd.ops.copy_to(fd.ops.slice(x, [1, 0], [9, 14]), fd.ops.slice(x, [0, 0], [8, 14]))
