@@ -75,6 +75,7 @@ class EmulatorRuntime:
         self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
 
     def load(self, kernels: Sequence[Kernel]) -> list[LoadedKernel]:
+        _scheduler()  # Built now, it is no part of the first launch's time.
         return [_EmulatedKernel(self, library, k) for library, k in zip(_libraries.get(kernels), kernels)]
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
