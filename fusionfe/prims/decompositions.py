@@ -91,6 +91,14 @@ def _nll_loss_backward(
     return zeros.scatter(dim, classes.reshape(shape), torch.where(counted, -grad, 0).reshape(shape))
 
 
+@_decomposes(aten.binary_cross_entropy_with_logits.default)
+def _logistic_loss(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's decomposition would round the log-sigmoid of 16-bit logits before the sum."""
+    op = aten.binary_cross_entropy_with_logits.default
+    loss = torch_private.stock_decompositions([op])[op](x.to(widened(x.dtype)), target, *args, **kwargs)
+    return loss.to(target.dtype)
+
+
 @_decomposes(aten.take.default)
 def _take(x: Tensor, index: Tensor) -> Tensor:
     return aten.index(x.reshape(-1), [index.contiguous()])

@@ -213,6 +213,13 @@ def test_rounding_follows_casts_and_results(device, check):
     )
 
 
+def test_a_logistic_loss_in_16_bits_is_rounded_once(device):
+    logits = torch.linspace(-9, -1, 64, device=device).bfloat16()
+    loss = torch.nn.functional.binary_cross_entropy_with_logits
+    got = strictly(lambda x: loss(x, torch.zeros_like(x), reduction="none"))(logits)
+    torch.testing.assert_close(got, logits.float().exp().log1p().bfloat16())
+
+
 def test_results_have_eagers_strides(device):
     def fn(x, y):
         return (

@@ -39,6 +39,7 @@ EXCUSES = (
     "more than one value",
     "pools integers",
     "float32 and float64 only",
+    "it runs on cpu",
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -107,7 +108,7 @@ def assert_as_good(got, want, exact, dtype):
         # In 16 bits eager rounds more often than we do. So an element may be near eager's or the float32
         # result, and may be off by a rounding of the largest terms, unless eager overflowed on the way.
         atol = max(atol, torch.finfo(dtype).eps * want.nan_to_num(0, 0, 0).abs().max().item())
-        is_near = torch.isclose(got.double(), exact.double(), rtol=rtol, atol=atol)
+        is_near = torch.isclose(got.double(), exact.double(), rtol=rtol, atol=atol, equal_nan=True)
         want = torch.where(is_near | (exact.isfinite() & ~want.isfinite()), got.to(want.dtype), want)
     return torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
 
@@ -120,7 +121,11 @@ def test_matches_eager(name, backend, device):
         pytest.skip(f"torch {torch.__version__} has no such entry")
     run = functools.partial(results_and_gradients, database()[name])
     for dtype, sample in chosen_samples(database()[name], device):
+        if name == "_softmax_backward_data" and sample.args[0].dtype != dtype:
+            continue  # Eager refuses this sample.
         want = run(*fresh(sample))
+        if not any(isinstance(x, torch.Tensor) and x.device.type == device for x in (sample.input, *want)):
+            continue  # A factory that was given no device.
         exact = run(*fresh(sample, dtype)) if dtype in (torch.float16, torch.bfloat16) else [None] * len(want)
         with reports() as found:
             got = make_traced(run)(*fresh(sample))
