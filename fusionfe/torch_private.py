@@ -195,6 +195,18 @@ def has_storage(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def has_strides(x: object) -> bool:
+    """Whether it is a tensor that a storage, strides and an offset describe."""
+    return isinstance(x, torch.Tensor) and has_storage(x) and x.layout == torch.strided and not x.is_nested
+
+
+def is_tracked_view(view: torch.Tensor, x: torch.Tensor) -> bool:
+    """Whether the view's gradient goes to `x` by the formulas of view ops alone."""
+    if view._base is not (x if x._base is None else x._base):
+        return False
+    return torch._C._autograd._get_creation_meta(view).name in ("DEFAULT", "MULTI_OUTPUT_NODE")
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors hold it, and one more for the Python object."""
     return torch._C._storage_Use_Count(storage._cdata)

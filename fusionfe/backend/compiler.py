@@ -10,12 +10,13 @@ from torch.fx import GraphModule
 from fusionfe import torch_private
 from fusionfe.backend.attention import simplify_attention
 from fusionfe.backend.autograd import with_full_backward
-from fusionfe.backend.overlap import guarded_on_overlap
+from fusionfe.backend.overlap import guarded_on_overlap, writes_overlap
 from fusionfe.backend.partition import partition
-from fusionfe.backend.pitfalls import untraceable_update
+from fusionfe.backend.pitfalls import tracked_results_share_memory, untraceable_update, written_inputs
 from fusionfe.backend.replay import Replay
 from fusionfe.backend.resize import simplify_resizes
 from fusionfe.backend.rewrites import scatter_in_place, speed_up
+from fusionfe.backend.views import take_out_views, with_views
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import lower
 
@@ -36,17 +37,23 @@ def compile_graph(
             raise ValueError(
                 f"unknown option {name!r}; the fusionfe backend takes 'strict' and those of Inductor"
             )
+    strict = bool(options.get("strict"))
     if update := untraceable_update(module.graph):
-        problem = f"torch's tracing would get {update} wrong"
-        if options.get("strict"):
-            raise RuntimeError(problem)
-        warnings.warn(f"fusionfe runs this graph in eager: {problem}", stacklevel=1)
-        return module.forward
+        return _in_eager(module, update, strict)
     fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
     simplify_attention(module)
     simplify_resizes(module)
-    trace = functools.partial(_trace, module, strict=bool(options.get("strict")), fuse_random=fuse_random)
-    return guarded_on_overlap(trace, example_inputs)
+    views = take_out_views(module)
+    trace = functools.partial(_trace, module, strict=strict, fuse_random=fuse_random)
+    return with_views(guarded_on_overlap(trace, example_inputs), views)
+
+
+def _in_eager(module: GraphModule, update: str, strict: bool) -> Callable[..., Any]:
+    problem = f"torch's tracing would get {update} wrong"
+    if strict:
+        raise RuntimeError(problem)
+    warnings.warn(f"fusionfe runs this graph in eager: {problem}", stacklevel=1)
+    return module.forward
 
 
 def _trace(
@@ -54,6 +61,9 @@ def _trace(
 ) -> tuple[Callable[..., Any], Sequence[int]]:
     """The compiled function, and the positions of the arguments that it may write to."""
     written: Sequence[int] = range(len(inputs))
+    if tracked_results_share_memory(module.graph) and writes_overlap(inputs, written_inputs(module.graph)):
+        update = "an update of overlapping arguments beside results that share memory"
+        return _in_eager(module, update, strict), written
     forward: GraphModule | None = None  # if there is a backward
 
     def compile_half(kind: str, half: GraphModule, _: Any) -> Any:

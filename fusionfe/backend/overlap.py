@@ -21,7 +21,7 @@ _RETRACES_KEPT = 16
 def guarded_on_overlap(trace: Trace, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """`trace(inputs)` gives a compiled function and the positions of the arguments that it may write to."""
     compiled, written = trace(example_inputs)
-    tensors = [position for position, x in enumerate(example_inputs) if _has_storage(x)]
+    tensors = _tensors(example_inputs)
     if not written or len(tensors) < 2:
         return compiled
     overlaps = functools.partial(_overlaps, tensors, frozenset(written))
@@ -33,7 +33,7 @@ def guarded_on_overlap(trace: Trace, example_inputs: Sequence[Any]) -> Callable[
         if found == traced_overlaps:
             return compiled(*args)
         # Outside Dynamo all sizes and numbers become constants.
-        key = found, tuple((x.shape, x.stride()) if _has_storage(x) else repr(x) for x in args)
+        key = found, tuple((x.shape, x.stride()) if torch_private.has_strides(x) else repr(x) for x in args)
         function = retraced[key] = retraced.pop(key) if key in retraced else trace(args)[0]
         if len(retraced) > _RETRACES_KEPT:
             del retraced[next(iter(retraced))]
@@ -42,8 +42,12 @@ def guarded_on_overlap(trace: Trace, example_inputs: Sequence[Any]) -> Callable[
     return run
 
 
-def _has_storage(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested
+def writes_overlap(args: Sequence[Any], written: Sequence[int]) -> bool:
+    return bool(_overlaps(_tensors(args), frozenset(written), args))
+
+
+def _tensors(args: Sequence[Any]) -> list[int]:
+    return [position for position, x in enumerate(args) if torch_private.has_strides(x)]
 
 
 def _overlaps(tensors: list[int], written: frozenset[int], args: Sequence[Any]) -> Hashable:

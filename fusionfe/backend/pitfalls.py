@@ -1,11 +1,13 @@
 """Finds the in-place updates in Dynamo's graph that torch's tracing would silently get wrong."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from fusionfe import torch_private
+from fusionfe.prims.traced import leaves
 
 _OPERATORS = {
     "setitem",
@@ -22,32 +24,64 @@ _OPERATORS = {
 }
 
 
-def _name(node: Node) -> str:
+def name_of(node: Node) -> str:
     return getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
 
 
-def _tensor(node: Any) -> torch.Tensor | None:
+def tensor_of(node: Any) -> torch.Tensor | None:
     value = node.meta.get("example_value") if isinstance(node, Node) else None
-    return value if isinstance(value, torch.Tensor) and torch_private.has_storage(value) else None
+    return value if torch_private.has_strides(value) else None
 
 
-def _is_host_double(x: torch.Tensor) -> bool:
-    return x.is_cpu and not x.ndim and x.dtype is torch.float64
+def aliases(node: Any) -> list[Node]:
+    """The node of a tensor, then that of which it is a view or an update, and so on."""
+    if (x := tensor_of(node)) is None:
+        return []
+    storage = torch_private.storage_id()
+
+    def is_alias(value: Any) -> bool:
+        return any(torch_private.has_strides(y) and storage(y) == storage(x) for y in leaves(value))
+
+    chain = []
+    while node is not None:
+        chain.append(node)
+        operands = [node.kwargs["out"]] if isinstance(node.kwargs.get("out"), Node) else node.all_input_nodes
+        node = next((n for n in operands if is_alias(n.meta.get("example_value"))), None)
+    return chain
+
+
+def _is_host_double(x: torch.Tensor | None) -> bool:
+    return x is not None and x.is_cpu and not x.ndim and x.dtype is torch.float64
 
 
 def untraceable_update(graph: Graph) -> str | None:
     """Names the first such update."""
-    storage = torch_private.storage_id()
     for write in graph.nodes:
-        name = _name(write)
-        node: Any = write.args[0] if write.args else None
-        written = _tensor(node) if name in _OPERATORS or name.endswith("_") else None
+        name = name_of(write)
+        written = (
+            tensor_of(write.args[0]) if write.args and (name in _OPERATORS or name.endswith("_")) else None
+        )
         if written is None or not torch_private.was_written(written):
             continue
-        while (x := _tensor(node)) is not None and storage(x) == storage(written):
-            if _name(node) == "unfold":  # Elements outside the windows would become zero.
+        for node in aliases(write.args[0]):
+            if name_of(node) == "unfold":  # Elements outside the windows would become zero.
                 return "an update through `unfold`"
-            if node.op == "placeholder" and _is_host_double(x):  # It would be taken for a constant float.
+            # It would be taken for a constant float.
+            if node.op == "placeholder" and _is_host_double(tensor_of(node)):
                 return "an update of a 0-d float64 CPU tensor"
-            node = node.args[0] if node.args else None
     return None
+
+
+def written_inputs(graph: Graph) -> list[int]:
+    """The positions of those that were written, or share a storage with one that was."""
+    inputs = map(tensor_of, graph.find_nodes(op="placeholder"))
+    return [i for i, x in enumerate(inputs) if x is not None and torch_private.was_written(x)]
+
+
+def tracked_results_share_memory(graph: Graph) -> bool:
+    """If it also merges overlapping arguments, AOTAutograd makes such results from the wrong tensor."""
+    (output,) = graph.find_nodes(op="output")
+    results = [x for x in map(tensor_of, output.all_input_nodes) if x is not None]
+    storage = torch_private.storage_id()
+    sharing = Counter(map(storage, results))
+    return any(x.requires_grad and sharing[storage(x)] > 1 for x in results)

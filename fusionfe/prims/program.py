@@ -1,7 +1,5 @@
 """Turns a traced graph into a Python function that runs its definitions and the eager calls between them."""
 
-import functools
-import math
 import operator
 from collections import Counter
 from collections.abc import Callable
@@ -17,7 +15,7 @@ from fusionfe.executor.dispatch import executor_for
 from fusionfe.prims.placement import Place, Placement, Region, is_write
 from fusionfe.prims.recording import is_host_number, record
 from fusionfe.prims.report import GraphReport, LeftToAten, publish, source_line
-from fusionfe.prims.traced import SYMBOLIC, op_name, plain, traced
+from fusionfe.prims.traced import SYMBOLIC, formula, op_name, plain, traced
 from fusionfe.records.program import RecordError
 
 Program = Callable[[list[Any]], Any]
@@ -156,7 +154,7 @@ class _Host:
             if op_name(node) == "aten._local_scalar_dense" and getattr(expression, "is_Equality", False):
                 # A bool that is read from a tensor is traced as `symbol == 1`.
                 self._numbers.setdefault(expression.lhs, self._graph.call_function(int, (host,)))
-        elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+        elif torch_private.has_strides(value):
             numbers: list[Any] = [(size, "size", (dim,)) for dim, size in enumerate(value.shape)]
             numbers += [(stride, "stride", (dim,)) for dim, stride in enumerate(value.stride())]
             for number, method, args in [*numbers, (value.storage_offset(), "storage_offset", ())]:
@@ -187,21 +185,9 @@ class _Host:
             symbols = sorted(expression.free_symbols, key=str)
             if unknown := [s for s in symbols if s not in self._numbers and s not in self._readable]:
                 raise RuntimeError(f"no argument of the traced graph gives the size {unknown[0]}")
-            host = self._graph.call_function(
-                _formula(expression, *symbols), tuple(map(self._number, symbols))
-            )
+            host = self._graph.call_function(formula(expression, *symbols), tuple(map(self._number, symbols)))
         self._numbers[expression] = host
         return host
-
-
-@functools.lru_cache(maxsize=1024)
-def _formula(expression: Any, *symbols: Any) -> Callable[..., Any]:
-    scope: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
-    exec(
-        f"def formula({', '.join(map(str, symbols))}): return {torch_private.python_source(expression)}",
-        scope,
-    )
-    return scope["formula"]
 
 
 def _runner(definition: FusionDefinition, device: torch.device) -> Program:

@@ -1,5 +1,7 @@
 """Questions about the fake tensors and symbolic numbers that tracing leaves on a graph's nodes."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -67,6 +69,17 @@ def is_static(numbers: Sequence[Size]) -> bool:
 def example(number: Any) -> Any:
     """The number's value in the traced call, or None if it depends on a tensor's contents."""
     return torch_private.example_value(number) if isinstance(number, SYMBOLIC) else number
+
+
+@functools.lru_cache(maxsize=1024)
+def formula(expression: Any, *symbols: Any) -> Callable[..., Any]:
+    """A SymPy expression as a function of the values of `symbols`."""
+    scope: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
+    exec(
+        f"def formula({', '.join(map(str, symbols))}): return {torch_private.python_source(expression)}",
+        scope,
+    )
+    return scope["formula"]
 
 
 def has_unknown_size(tensor: torch.Tensor) -> bool:

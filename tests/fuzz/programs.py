@@ -17,6 +17,10 @@ from tests.fuzz.cases import Input, arguments
 _SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 16, 33, 70]
 
 
+class Mismatch(AssertionError):
+    pass
+
+
 class Program(NamedTuple):
     lines: tuple[str, ...]  # the body of a function of x0, x1...; `out` collects its results
     calls: tuple[tuple[Input, ...], ...]
@@ -213,19 +217,23 @@ def _compare(program, compiler, device):
     for number, call in enumerate(program.calls):
         want = _run(program.function(), program, call, device)
         difference = next(_differences(_run(compiled, program, call, device), want), None)
-        assert difference is None, f"call {number}: {difference}"
+        if difference:
+            raise Mismatch(f"call {number}: {difference}")
 
 
 def check(program, backend="emulator"):
-    """Raises if the backend differs from eager, unless torch's own tracing does too."""
+    """Raises if the backend differs from eager, or if it fails where torch's own tracing does not."""
     device = "cuda" if backend == "cuda" else "cpu"
     try:
         with mock.patch.dict(os.environ, FUSIONFE_BACKEND=backend):
             _compare(program, "fusionfe", device)
-    except Exception:
+    except Mismatch:
+        raise
+    except Exception as error:
         try:
             _compare(program, "aot_eager", device)
-        except Exception:
-            return Counter({"also wrong with aot_eager": 1})
+        except Exception as theirs:
+            if type(theirs) is type(error):
+                return Counter({"refused by torch's tracing": 1})
         raise
     return Counter({"with gradients": int(bool(program.with_grad))})

@@ -1,0 +1,98 @@
+"""Makes the results that are views of an argument, in a graph that updates one, outside AOTAutograd.
+
+AOTAutograd may take such a view's strides and offset from the argument's new value, which is dense, and lay
+them over the argument itself. Dynamo's graph knows the true ones.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fusionfe import torch_private
+from fusionfe.backend.pitfalls import aliases, name_of, written_inputs
+from fusionfe.prims.traced import formula, plain
+
+Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments
+
+
+def take_out_views(module: GraphModule) -> dict[int, Reader]:
+    """By position, how to make each such result. The graph returns None in its place."""
+    if not written_inputs(module.graph):
+        return {}
+    inputs = module.graph.find_nodes(op="placeholder")
+    (output,) = module.graph.find_nodes(op="output")
+    results = output.args[0] if isinstance(output.args[0], (tuple, list)) else ()
+    symbols = _symbols(inputs)
+    views = {i: view for i, node in enumerate(results) if (view := _view(node, inputs, symbols))}
+    if views:
+        output.args = (tuple(None if i in views else node for i, node in enumerate(results)),)
+        module.recompile()
+    return views
+
+
+def with_views(compiled: Callable[..., Any], views: dict[int, Reader]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        return [views[i](args) if i in views else y for i, y in enumerate(compiled(*args))]
+
+    return run if views else compiled
+
+
+def _view(result: Any, inputs: list[Node], symbols: dict[Any, Reader]) -> Reader | None:
+    """None for a result that strides and an offset from its argument's do not describe."""
+    chain = aliases(result)
+    if not chain or chain[-1] not in inputs or any("as_strided" in name_of(node) for node in chain):
+        return None
+    x, y = (node.meta["example_value"] for node in (chain[-1], result))
+    position, is_tracked = inputs.index(chain[-1]), y.requires_grad
+    if y is x:
+        return operator.itemgetter(position)
+    if (x.dtype, x.is_conj(), x.is_neg()) != (y.dtype, y.is_conj(), y.is_neg()):
+        return None
+    if torch_private.is_wrapper_subclass(x) or (is_tracked and not torch_private.is_tracked_view(y, x)):
+        return None
+    numbers = y.storage_offset() - x.storage_offset(), *y.shape, *y.stride()
+    readers = [reader for number in numbers if (reader := _reader(plain(number), symbols))]
+    if len(readers) < len(numbers):
+        return None
+    rank = y.ndim
+
+    def view(args: Sequence[Any]) -> Tensor:
+        base = args[position] if is_tracked else args[position].detach()
+        offset, *layout = (read(args) for read in readers)
+        return base.as_strided(layout[:rank], layout[rank:], base.storage_offset() + offset)
+
+    return view
+
+
+def _reader(number: Any, symbols: dict[Any, Reader]) -> Reader | None:
+    if isinstance(number, int):
+        return lambda args: number
+    expression = torch_private.expression(number)
+    needed = sorted(expression.free_symbols, key=str)
+    if not symbols.keys() >= set(needed):
+        return None
+    function, readers = formula(expression, *needed), [symbols[symbol] for symbol in needed]
+    return lambda args: function(*(read(args) for read in readers))
+
+
+def _symbols(inputs: list[Node]) -> dict[Any, Reader]:
+    """Where the arguments give the value of each symbol."""
+    found: dict[Any, Reader] = {}
+    for position, node in enumerate(inputs):
+        for index, number in enumerate(_numbers(node.meta.get("example_value"))):
+            if isinstance(number, torch.SymInt):
+                found[torch_private.expression(number)] = functools.partial(_read, position, index)
+    return found
+
+
+def _read(position: int, index: int, args: Sequence[Any]) -> Any:
+    return _numbers(args[position])[index]
+
+
+def _numbers(x: Any) -> Sequence[Any]:
+    return (*x.shape, *x.stride(), x.storage_offset()) if torch_private.has_strides(x) else (x,)
