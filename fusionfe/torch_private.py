@@ -200,6 +200,10 @@ def has_strides(x: object) -> bool:
     return isinstance(x, torch.Tensor) and has_storage(x) and x.layout == torch.strided and not x.is_nested
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def is_tracked_view(view: torch.Tensor, x: torch.Tensor) -> bool:
     """Whether the view's gradient goes to `x` by the formulas of view ops alone."""
     if view._base is not (x if x._base is None else x._base):

@@ -54,21 +54,31 @@ def _is_host_double(x: torch.Tensor | None) -> bool:
     return x is not None and x.is_cpu and not x.ndim and x.dtype is torch.float64
 
 
+def _destinations(node: Node) -> list[Node]:
+    """Those that the node may write to, going by its name and keywords."""
+    name = name_of(node)
+    in_place = name in _OPERATORS or name.endswith("_") or node.kwargs.get("inplace")
+    named = leaves([node.args[:1] if in_place else (), node.kwargs.get("out")])
+    return [n for n in named if (x := tensor_of(n)) is not None and torch_private.was_written(x)]
+
+
 def untraceable_update(graph: Graph) -> str | None:
     """Names the first such update."""
+    records_gradients = torch.is_grad_enabled()
     for write in graph.nodes:
-        name = name_of(write)
-        written = (
-            tensor_of(write.args[0]) if write.args and (name in _OPERATORS or name.endswith("_")) else None
-        )
-        if written is None or not torch_private.was_written(written):
-            continue
-        for node in aliases(write.args[0]):
-            if name_of(node) == "unfold":  # Elements outside the windows would become zero.
-                return "an update through `unfold`"
-            # It would be taken for a constant float.
-            if node.op == "placeholder" and _is_host_double(tensor_of(node)):
-                return "an update of a 0-d float64 CPU tensor"
+        if name_of(write) == "_set_grad_enabled":
+            records_gradients = bool(write.args[0])
+        for destination in _destinations(write):
+            x = destination.meta["example_value"]
+            is_tracked_view = records_gradients and x.requires_grad and torch_private.is_view(x)
+            if is_tracked_view and name_of(write).startswith("_foreach"):
+                return "the gradient of a `_foreach` update of a view"
+            for node in aliases(destination):
+                if name_of(node) == "unfold":  # Elements outside the windows would become zero.
+                    return "an update through `unfold`"
+                # It would be taken for a constant float.
+                if node.op == "placeholder" and _is_host_double(tensor_of(node)):
+                    return "an update of a 0-d float64 CPU tensor"
     return None
 
 

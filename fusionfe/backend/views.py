@@ -1,12 +1,12 @@
-"""Makes the results that are views of an argument, in a graph that updates one, outside AOTAutograd.
+"""Makes the results that are views, where AOTAutograd would get them wrong, from Dynamo's layouts.
 
-AOTAutograd may take such a view's strides and offset from the argument's new value, which is dense, and lay
-them over the argument itself. Dynamo's graph knows the true ones.
+It may lay the strides and offset of an updated argument's new value, which is dense, over the argument.
+And for `view.detach()` beside `view`, it applies the view ops a second time.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,21 +14,26 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fusionfe import torch_private
-from fusionfe.backend.pitfalls import aliases, name_of, written_inputs
+from fusionfe.backend.pitfalls import aliases, name_of, tensor_of, written_inputs
 from fusionfe.prims.traced import formula, plain
 
-Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments
+Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments, followed by its results
 
 
 def take_out_views(module: GraphModule) -> dict[int, Reader]:
     """By position, how to make each such result. The graph returns None in its place."""
-    if not written_inputs(module.graph):
-        return {}
     inputs = module.graph.find_nodes(op="placeholder")
     (output,) = module.graph.find_nodes(op="output")
     results = output.args[0] if isinstance(output.args[0], (tuple, list)) else ()
-    symbols = _symbols(inputs)
-    views = {i: view for i, node in enumerate(results) if (view := _view(node, inputs, symbols))}
+    views = {}
+    if written_inputs(module.graph):
+        symbols = _symbols(inputs)
+        views = {i: view for i, node in enumerate(results) if (view := _view(node, inputs, symbols))}
+    rest = {i: y for i, y in enumerate(map(tensor_of, results)) if y is not None and i not in views}
+    tracked = {_place(y): len(inputs) + i for i, y in rest.items() if y.requires_grad}
+    for i, y in rest.items():
+        if not y.requires_grad and _place(y) in tracked:
+            views[i] = functools.partial(_detached, tracked[_place(y)])
     if views:
         output.args = (tuple(None if i in views else node for i, node in enumerate(results)),)
         module.recompile()
@@ -37,9 +42,20 @@ def take_out_views(module: GraphModule) -> dict[int, Reader]:
 
 def with_views(compiled: Callable[..., Any], views: dict[int, Reader]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        return [views[i](args) if i in views else y for i, y in enumerate(compiled(*args))]
+        results = compiled(*args)
+        known = [*args, *results]
+        return [views[i](known) if i in views else y for i, y in enumerate(results)]
 
     return run if views else compiled
+
+
+def _place(x: Tensor) -> Hashable:
+    """Equal for tensors with the same elements. Comparing it adds no guard."""
+    return torch_private.storage_id()(x), x.dtype, x.is_conj(), x.is_neg(), str(_numbers(x))
+
+
+def _detached(position: int, known: Sequence[Any]) -> Tensor:
+    return known[position].detach()
 
 
 def _view(result: Any, inputs: list[Node], symbols: dict[Any, Reader]) -> Reader | None:

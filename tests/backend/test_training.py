@@ -242,18 +242,3 @@ def test_gradient_through_a_result_whose_elements_overlap(device, compiled):
 
     x, seed = torch.ones(4, 3, device=device, requires_grad=True), torch.randn(3, 3, 2, device=device)
     torch.testing.assert_close(*(torch.autograd.grad(run(x), x, seed) for run in (compiled(fn), fn)))
-
-
-def test_a_float64_counter_on_the_host_is_updated(compiled):
-    run, count = compiled(lambda x, count: (count.add_(1), x * 2)[1]), torch.zeros((), dtype=torch.float64)
-    with pytest.warns(UserWarning, match="in eager"):
-        for _ in range(2):
-            run(torch.ones(3), count)
-    assert count == 2
-
-
-def test_a_write_through_unfold_keeps_the_other_elements(compiled):
-    x = torch.arange(1.0, 6.0)
-    with pytest.warns(UserWarning, match="unfold"):
-        compiled(lambda x: x.unfold(0, 2, 2).t().mul_(2).sum())(x)
-    assert x.tolist() == [2, 4, 6, 8, 5]

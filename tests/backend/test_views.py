@@ -1,4 +1,4 @@
-"""Results that are views, in graphs that update an argument."""
+"""Views and updates that torch's tracing alone would get wrong."""
 
 import pytest
 import torch
@@ -56,9 +56,50 @@ def test_results_that_share_memory_beside_an_update_of_overlapping_arguments(dev
     def fn(x, weight, y):
         x.add_(1)
         loss = weight * y
-        return loss, loss.detach()
+        return loss, loss.detach()[1:]
 
     memory, weight = torch.ones(5, device=device), torch.full((4,), 3.0, device=device, requires_grad=True)
     with pytest.warns(UserWarning, match="in eager"):
         loss, detached = compiled(fn)(memory[:4], weight, memory[1:])
-    assert loss.tolist() == detached.tolist() == [6, 6, 6, 3]
+    assert loss.tolist() == [6, 6, 6, 3] and detached.tolist() == [6, 6, 3]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_view_beside_its_detached_twin(dynamic, device, compiled):
+    def fn(x):
+        view = (x * 2).t()
+        return view, view.detach()
+
+    x = torch.randn(4, 4, device=device, requires_grad=True)
+    view, twin = compiled(fn, dynamic=dynamic)(x)
+    assert torch.equal(twin, 2 * x.t()) and twin.data_ptr() == view.data_ptr()
+    assert view.requires_grad and not twin.requires_grad
+
+
+def test_a_foreach_update_of_a_view_runs_in_eager_only_for_its_gradient(device, compiled, recwarn):
+    def fn(x, tracked):
+        view = (x * 2).t()
+        with torch.set_grad_enabled(tracked):
+            torch._foreach_add_([view], [x.t()])
+        return view
+
+    x = torch.ones(2, 3, device=device, requires_grad=True)
+    for tracked in False, True:
+        [gradient] = torch.autograd.grad(compiled(fn)(x, tracked).sum(), x)
+        assert gradient.unique().item() == 2 + tracked
+        assert any("in eager" in str(warning.message) for warning in recwarn) == tracked
+
+
+def test_a_float64_counter_on_the_host_is_updated(compiled):
+    run, count = compiled(lambda x, count: (count.add_(1), x * 2)[1]), torch.zeros((), dtype=torch.float64)
+    with pytest.warns(UserWarning, match="in eager"):
+        for _ in range(2):
+            run(torch.ones(3), count)
+    assert count == 2
+
+
+def test_a_write_through_unfold_keeps_the_other_elements(compiled):
+    x = torch.arange(1.0, 6.0)
+    with pytest.warns(UserWarning, match="unfold"):
+        compiled(lambda x: x.unfold(0, 2, 2).t().mul_(2).sum())(x)
+    assert x.tolist() == [2, 4, 6, 8, 5]

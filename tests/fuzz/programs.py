@@ -106,9 +106,20 @@ def _computed(rng, x, y, shape):
     )
 
 
-def _written(rng, x, y):
+def _written(rng, x, y, shape):
+    d = rng.randrange(len(shape))
+    before = ":, " * d
+    picks = f"torch.arange({x}.shape[{d}] - 1, -1, -2, device={x}.device)"
+    mask = f"torch.arange({x}.shape[-1], device={x}.device) % 3 == 0"
     return rng.choice(
         [
+            f"{x}[{before}{rng.choice(['0', '-1', '::2', picks])}] = {rng.choice(['2', f'{y}.mean()'])}",
+            f"{x}[{before}1:] = {x}[{before}:-1].clone()",
+            f"{x}.index_{rng.choice(['copy', 'add'])}_({d}, {picks}, {y}.index_select({d}, {picks}))",
+            f"{x}.masked_fill_({mask}, -1)",
+            f"torch._foreach_{rng.choice(['add', 'mul'])}_([{x}], [{y}])",
+            f"F.silu({x}, inplace=True)",
+            f"with torch.no_grad(): {x}.lerp_({y}, 0.1)",
             *(f"{x}.{op}_({y})" for op in ("add", "sub", "mul", "copy", "copy")),
             f"{x}.{rng.choice(['zero_()', 'fill_(0.5)', 'mul_(-0.5)', 'add_(1)', 'tanh_()', 'neg_()'])}",
             f"{x}.addcmul_({y}, {y}, value=0.1)",
@@ -116,11 +127,11 @@ def _written(rng, x, y):
     )
 
 
-def _input(rng, shape, memory, order, gap):
+def _input(shape, offset, memory, order, gap):
     strides, step = [0] * len(shape), 1
     for dim in order:
         strides[dim], step = step, step * shape[dim] + gap
-    return Input(torch.float64, tuple(shape), tuple(strides), gap, memory, "normal")
+    return Input(torch.float64, tuple(shape), tuple(strides), gap + offset, memory, "normal")
 
 
 def _calls(rng):
@@ -133,7 +144,8 @@ def _calls(rng):
         order = rng.sample(range(rank), rank) if rng.random() < 0.3 else range(rank)[::-1]
         layouts.append((rank, 0 if rng.random() < 0.15 else number, order, rng.choice([0, 0, 0, 1])))
     shapes = [shape, [shape[0] + 12, *shape[1:]]][: rng.choice([1, 1, 2])]
-    return tuple(tuple(_input(rng, s[len(s) - rank :], *rest) for rank, *rest in layouts) for s in shapes)
+    calls = [(s, 0) for s in shapes] + [(shapes[-1], 3)] * (rng.random() < 0.2)  # Dynamo ignores offsets.
+    return tuple(tuple(_input(s[len(s) - rank :], at, *rest) for rank, *rest in layouts) for s, at in calls)
 
 
 def _overlaps(a, b):
@@ -173,7 +185,7 @@ def random_program(rng):
         if kind == "write" and _repeats(scope[x]):
             continue
         if kind == "write":
-            line = _written(rng, x, f"{y}.clone()" if _overlaps(scope[x], scope[y]) else y)
+            line = _written(rng, x, f"{y}.clone()" if _overlaps(scope[x], scope[y]) else y, shape)
         else:
             new = [f"t{len(program.lines)}"]
             line = f"{new[0]} = {_view(rng, x, shape) if kind == 'view' else _computed(rng, x, y, shape)}"
@@ -184,12 +196,15 @@ def random_program(rng):
         if all(0 < v.numel() < 50_000 and v.ndim < 6 and v.abs().max() < 1e3 for v in grown.values()):
             program, scope, names = program._replace(lines=(*program.lines, line)), grown, names + new
     returned = [name for name in names if name == names[-1] or rng.random() < 0.25]
+    returned += [f"{name}.detach()" for name in returned if trains and rng.random() < 0.2]
     return program._replace(lines=(*program.lines, *(f"out.append({name})" for name in returned)))
 
 
 def _run(function, program, call, device):
     inputs, memories = arguments(call, device)
-    leaves = [inputs[i].requires_grad_() for i in program.with_grad]
+    for i in program.with_grad:  # Eager loses the gradient of a leaf that is a view, once it is updated.
+        inputs[i] = inputs[i].detach().requires_grad_()
+    leaves = [inputs[i] for i in program.with_grad]
     outputs = function(*inputs)
     wanted = [y for y in outputs if y.requires_grad]
     seeds = [torch.arange(y.numel(), dtype=y.dtype, device=device).cos().view(y.shape) for y in wanted]
