@@ -16,7 +16,7 @@ from fusionfe.backend.pitfalls import tracked_results_share_memory, untraceable_
 from fusionfe.backend.replay import Replay
 from fusionfe.backend.resize import simplify_resizes
 from fusionfe.backend.rewrites import scatter_in_place, speed_up
-from fusionfe.backend.views import take_out_views, with_views
+from fusionfe.backend.views import keep_copies, take_out_views, with_views
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import lower
 
@@ -43,6 +43,7 @@ def compile_graph(
     fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
     simplify_attention(module)
     simplify_resizes(module)
+    keep_copies(module)
     views = take_out_views(module)
     trace = functools.partial(_trace, module, strict=strict, fuse_random=fuse_random)
     return with_views(guarded_on_overlap(trace, example_inputs), views)

@@ -59,7 +59,10 @@ def _destinations(node: Node) -> list[Node]:
     name = name_of(node)
     in_place = name in _OPERATORS or name.endswith("_") or node.kwargs.get("inplace")
     named = leaves([node.args[:1] if in_place else (), node.kwargs.get("out")])
-    return [n for n in named if (x := tensor_of(n)) is not None and torch_private.was_written(x)]
+    is_certain = name.startswith("_foreach")  # These leave no mark on fake tensors.
+    return [
+        n for n in named if (x := tensor_of(n)) is not None and (is_certain or torch_private.was_written(x))
+    ]
 
 
 def untraceable_update(graph: Graph) -> str | None:
@@ -84,8 +87,10 @@ def untraceable_update(graph: Graph) -> str | None:
 
 def written_inputs(graph: Graph) -> list[int]:
     """The positions of those that were written, or share a storage with one that was."""
-    inputs = map(tensor_of, graph.find_nodes(op="placeholder"))
-    return [i for i, x in enumerate(inputs) if x is not None and torch_private.was_written(x)]
+    storage = torch_private.storage_id()
+    named = {storage(n.meta["example_value"]) for node in graph.nodes for n in _destinations(node)}
+    inputs = enumerate(map(tensor_of, graph.find_nodes(op="placeholder")))
+    return [i for i, x in inputs if x is not None and (storage(x) in named or torch_private.was_written(x))]
 
 
 def tracked_results_share_memory(graph: Graph) -> bool:

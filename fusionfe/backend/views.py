@@ -1,4 +1,4 @@
-"""Makes the results that are views, where AOTAutograd would get them wrong, from Dynamo's layouts.
+"""Takes from Dynamo's graph what AOTAutograd would get wrong about views.
 
 It may lay the strides and offset of an updated argument's new value, which is dense, over the argument.
 And for `view.detach()` beside `view`, it applies the view ops a second time.
@@ -18,6 +18,21 @@ from fusionfe.backend.pitfalls import aliases, name_of, tensor_of, written_input
 from fusionfe.prims.traced import formula, plain
 
 Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments, followed by its results
+_MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
+
+
+def keep_copies(module: GraphModule) -> None:
+    """A reshape that must copy an updated argument could become a view of its new value."""
+    graph = module.graph
+    inputs = graph.find_nodes(op="placeholder")
+    written = {inputs[position] for position in written_inputs(graph)}
+    for node in [n for n in graph.nodes if name_of(n) in _MAY_COPY and n.args and aliases(n) == [n]]:
+        if not written.isdisjoint(aliases(node.args[0])):
+            with graph.inserting_before(node):
+                reshaped = graph.node_copy(node)
+            del reshaped.meta["example_value"]
+            node.op, node.target, node.args, node.kwargs = "call_method", "clone", (reshaped,), {}
+            module.recompile()
 
 
 def take_out_views(module: GraphModule) -> dict[int, Reader]:

@@ -24,6 +24,14 @@ def test_view_of_an_updated_slice(fn, dynamic, device, compiled, check):
         assert view.untyped_storage().data_ptr() == cache.untyped_storage().data_ptr()
 
 
+def test_a_reshape_of_an_updated_slice_stays_a_copy(device, compiled, check):
+    def fn(x):
+        x.add_(1)
+        return x[None].flatten().mul_(2), x[:].contiguous()
+
+    check(compiled(fn), fn, lambda: torch.randn(3, 5, device=device)[:, :4])
+
+
 def test_view_of_one_of_two_overlapping_arguments(device, compiled, check):
     def fn(x, y):
         y.mul_(x.sum())
