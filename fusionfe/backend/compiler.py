@@ -12,7 +12,7 @@ from fusionfe.backend.attention import simplify_attention
 from fusionfe.backend.autograd import with_full_backward
 from fusionfe.backend.overlap import guarded_on_overlap, writes_overlap
 from fusionfe.backend.partition import partition
-from fusionfe.backend.pitfalls import tracked_results_share_memory, untraceable_update, written_inputs
+from fusionfe.backend.pitfalls import Untraceable, check_updates, tracked_results_share_memory, written_inputs
 from fusionfe.backend.replay import Replay
 from fusionfe.backend.resize import simplify_resizes
 from fusionfe.backend.rewrites import scatter_in_place, speed_up
@@ -38,19 +38,21 @@ def compile_graph(
                 f"unknown option {name!r}; the fusionfe backend takes 'strict' and those of Inductor"
             )
     strict = bool(options.get("strict"))
-    if update := untraceable_update(module.graph):
-        return _in_eager(module, update, strict)
+    try:
+        check_updates(module.graph)
+        keep_copies(module)
+        views = take_out_views(module)
+    except Untraceable as what:
+        return _in_eager(module, str(what), strict)
     fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
     simplify_attention(module)
     simplify_resizes(module)
-    keep_copies(module)
-    views = take_out_views(module)
     trace = functools.partial(_trace, module, strict=strict, fuse_random=fuse_random)
     return with_views(guarded_on_overlap(trace, example_inputs), views)
 
 
-def _in_eager(module: GraphModule, update: str, strict: bool) -> Callable[..., Any]:
-    problem = f"torch's tracing would get {update} wrong"
+def _in_eager(module: GraphModule, what: str, strict: bool) -> Callable[..., Any]:
+    problem = f"torch's tracing would get {what} wrong"
     if strict:
         raise RuntimeError(problem)
     warnings.warn(f"fusionfe runs this graph in eager: {problem}", stacklevel=1)

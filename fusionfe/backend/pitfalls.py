@@ -9,19 +9,11 @@ from torch.fx import Graph, Node
 from fusionfe import torch_private
 from fusionfe.prims.traced import leaves
 
-_OPERATORS = {
-    "setitem",
-    "iadd",
-    "isub",
-    "imul",
-    "itruediv",
-    "ifloordiv",
-    "imod",
-    "ipow",
-    "iand",
-    "ior",
-    "ixor",
-}
+_OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor"
+
+
+class Untraceable(Exception):
+    """Names what tracing would get wrong."""
 
 
 def name_of(node: Node) -> str:
@@ -57,7 +49,7 @@ def _is_host_double(x: torch.Tensor | None) -> bool:
 def _destinations(node: Node) -> list[Node]:
     """Those that the node may write to, going by its name and keywords."""
     name = name_of(node)
-    in_place = name in _OPERATORS or name.endswith("_") or node.kwargs.get("inplace")
+    in_place = name in _OPERATORS.split() or name.endswith("_") or node.kwargs.get("inplace")
     named = leaves([node.args[:1] if in_place else (), node.kwargs.get("out")])
     is_certain = name.startswith("_foreach")  # These leave no mark on fake tensors.
     return [
@@ -65,8 +57,7 @@ def _destinations(node: Node) -> list[Node]:
     ]
 
 
-def untraceable_update(graph: Graph) -> str | None:
-    """Names the first such update."""
+def check_updates(graph: Graph) -> None:
     records_gradients = torch.is_grad_enabled()
     for write in graph.nodes:
         if name_of(write) == "_set_grad_enabled":
@@ -75,14 +66,13 @@ def untraceable_update(graph: Graph) -> str | None:
             x = destination.meta["example_value"]
             is_tracked_view = records_gradients and x.requires_grad and torch_private.is_view(x)
             if is_tracked_view and name_of(write).startswith("_foreach"):
-                return "the gradient of a `_foreach` update of a view"
+                raise Untraceable("the gradient of a `_foreach` update of a view")
             for node in aliases(destination):
                 if name_of(node) == "unfold":  # Elements outside the windows would become zero.
-                    return "an update through `unfold`"
+                    raise Untraceable("an update through `unfold`")
                 # It would be taken for a constant float.
                 if node.op == "placeholder" and _is_host_double(tensor_of(node)):
-                    return "an update of a 0-d float64 CPU tensor"
-    return None
+                    raise Untraceable("an update of a 0-d float64 CPU tensor")
 
 
 def written_inputs(graph: Graph) -> list[int]:

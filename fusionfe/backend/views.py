@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fusionfe import torch_private
-from fusionfe.backend.pitfalls import aliases, name_of, tensor_of, written_inputs
-from fusionfe.prims.traced import formula, plain
+from fusionfe.backend.pitfalls import Untraceable, aliases, name_of, tensor_of, written_inputs
+from fusionfe.prims.traced import formula, has_unknown_size, is_dense, is_static, plain, same
 
 Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments, followed by its results
 _MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
@@ -66,7 +66,11 @@ def with_views(compiled: Callable[..., Any], views: dict[int, Reader]) -> Callab
 
 def _place(x: Tensor) -> Hashable:
     """Equal for tensors with the same elements. Comparing it adds no guard."""
-    return torch_private.storage_id()(x), x.dtype, x.is_conj(), x.is_neg(), str(_numbers(x))
+    return torch_private.storage_id()(x), _meaning(x), str(_numbers(x))
+
+
+def _meaning(x: Tensor) -> Hashable:
+    return x.dtype, x.is_conj(), x.is_neg()
 
 
 def _detached(position: int, known: Sequence[Any]) -> Tensor:
@@ -74,7 +78,7 @@ def _detached(position: int, known: Sequence[Any]) -> Tensor:
 
 
 def _view(result: Any, inputs: list[Node], symbols: dict[Any, Reader]) -> Reader | None:
-    """None for a result that strides and an offset from its argument's do not describe."""
+    """None for a result that is no view of an argument, or that AOTAutograd has to make."""
     chain = aliases(result)
     if not chain or chain[-1] not in inputs or any("as_strided" in name_of(node) for node in chain):
         return None
@@ -82,14 +86,16 @@ def _view(result: Any, inputs: list[Node], symbols: dict[Any, Reader]) -> Reader
     position, is_tracked = inputs.index(chain[-1]), y.requires_grad
     if y is x:
         return operator.itemgetter(position)
-    if (x.dtype, x.is_conj(), x.is_neg()) != (y.dtype, y.is_conj(), y.is_neg()):
-        return None
-    if torch_private.is_wrapper_subclass(x) or (is_tracked and not torch_private.is_tracked_view(y, x)):
+    if torch_private.is_wrapper_subclass(x):
         return None
     numbers = y.storage_offset() - x.storage_offset(), *y.shape, *y.stride()
     readers = [reader for number in numbers if (reader := _reader(plain(number), symbols))]
-    if len(readers) < len(numbers):
-        return None
+    is_plain = _meaning(x) == _meaning(y) and (not is_tracked or torch_private.is_tracked_view(y, x))
+    if not is_plain or len(readers) < len(numbers):
+        # It repeats view ops with literal arguments, and a dense argument is laid out as its new value is.
+        if is_static(numbers) or (same(x.storage_offset(), 0) and not has_unknown_size(x) and is_dense(x)):
+            return None
+        raise Untraceable("a returned view of an updated slice")
     rank = y.ndim
 
     def view(args: Sequence[Any]) -> Tensor:

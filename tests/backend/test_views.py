@@ -24,6 +24,14 @@ def test_view_of_an_updated_slice(fn, dynamic, device, compiled, check):
         assert view.untyped_storage().data_ptr() == cache.untyped_storage().data_ptr()
 
 
+def test_a_view_of_an_updated_slice_as_another_dtype(device, compiled, check):
+    def fn(x):
+        return x.add_(1).view(torch.int32)[1:]
+
+    with pytest.warns(UserWarning, match="in eager"):
+        check(compiled(fn, dynamic=True), fn, lambda: torch.randn(3, 7, device=device)[:, 2:])
+
+
 def test_a_reshape_of_an_updated_slice_stays_a_copy(device, compiled, check):
     def fn(x):
         x.add_(1)
