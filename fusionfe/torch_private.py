@@ -104,6 +104,13 @@ def example_value(number: Any) -> Any:
     return number.node.hint
 
 
+def guards_imply(condition: Any) -> bool:
+    """It adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def python_source(symbolic: Any) -> str:
     """A SymPy expression as Python, which may name the modules `math` and `torch`."""
     from torch.utils._sympy.printers import PythonPrinter

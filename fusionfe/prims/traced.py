@@ -43,6 +43,9 @@ def plain(number: Any) -> Any:
         expression = torch_private.expression(number)
         if expression.is_Integer:
             return int(expression)
+        # A guard on `n // 2`, made where it broadcasts, leaves the expression as it is.
+        if example(number) == 1 and torch_private.guards_imply(number == 1):
+            return 1
     return number
 
 

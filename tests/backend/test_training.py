@@ -80,6 +80,15 @@ def test_one_graph_serves_changing_sizes(device, compiled, graphs, left_to_aten,
     assert [graph.kind for graph in graphs] == ["forward", "backward"]
 
 
+def test_a_computed_size_of_one_broadcasts(device, compiled, check):
+    def fn(x, y):
+        return x[: x.shape[0] // 4] * y, x[::8].sin() + y, x[None].diagonal(0, 0, 1).t() - y
+
+    run = compiled(fn, dynamic=True)
+    for rows in 5, 7:
+        check(run, fn, lambda: [torch.randn(n, 3, device=device) for n in (rows, 9)])
+
+
 def test_sizes_as_numbers_and_results(device, compiled, check, left_to_aten):
     def fn(x, n):
         rows, columns = x.shape
