@@ -82,11 +82,12 @@ def test_one_graph_serves_changing_sizes(device, compiled, graphs, left_to_aten,
 
 def test_a_computed_size_of_one_broadcasts(device, compiled, check):
     def fn(x, y):
-        return x[: x.shape[0] // 4] * y, x[::8].sin() + y, x[None].diagonal(0, 0, 1).t() - y
+        corners = x.unflatten(0, (2, 1, -1)).diagonal(0, 1, 2)
+        return (corners + corners) * y, x[: x.shape[0] // 10] * y
 
     run = compiled(fn, dynamic=True)
-    for rows in 5, 7:
-        check(run, fn, lambda: [torch.randn(n, 3, device=device) for n in (rows, 9)])
+    for size in 14, 18:
+        check(run, fn, lambda: [torch.randn(n, device=device) for n in (size, 9)])
 
 
 def test_sizes_as_numbers_and_results(device, compiled, check, left_to_aten):

@@ -106,6 +106,16 @@ def test_a_foreach_update_of_a_view_runs_in_eager_only_for_its_gradient(device, 
         assert any("in eager" in str(warning.message) for warning in recwarn) == tracked
 
 
+def test_a_detached_argument_that_is_updated_passes_on_the_gradient(device, compiled):
+    def fn(total, x):
+        return total.detach().add_(x * 2)[1:]
+
+    x = torch.ones(3, device=device, requires_grad=True)
+    with pytest.warns(UserWarning, match="in eager"):
+        tail = compiled(fn)(torch.zeros(3, device=device), x)
+    assert torch.autograd.grad(tail.sum(), x)[0].tolist() == [0, 2, 2]
+
+
 def test_a_float64_counter_on_the_host_is_updated(compiled):
     run, count = compiled(lambda x, count: (count.add_(1), x * 2)[1]), torch.zeros((), dtype=torch.float64)
     with pytest.warns(UserWarning, match="in eager"):
