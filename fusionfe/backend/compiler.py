@@ -12,7 +12,7 @@ from fusionfe.backend.attention import simplify_attention
 from fusionfe.backend.autograd import with_full_backward
 from fusionfe.backend.overlap import guarded_on_overlap, writes_overlap
 from fusionfe.backend.partition import partition
-from fusionfe.backend.pitfalls import Untraceable, check_updates, tracked_results_share_memory, written_inputs
+from fusionfe.backend.pitfalls import Untraceable, check_updates, tracked_aliases, written_inputs
 from fusionfe.backend.replay import Replay
 from fusionfe.backend.resize import simplify_resizes
 from fusionfe.backend.rewrites import scatter_in_place, speed_up
@@ -64,7 +64,8 @@ def _trace(
 ) -> tuple[Callable[..., Any], Sequence[int]]:
     """The compiled function, and the positions of the arguments that it may write to."""
     written: Sequence[int] = range(len(inputs))
-    if tracked_results_share_memory(module.graph) and writes_overlap(inputs, written_inputs(module.graph)):
+    # Where AOTAutograd merges overlapping arguments, it makes such results from the wrong tensor.
+    if tracked_aliases(module.graph) and writes_overlap(inputs, written_inputs(module.graph)):
         update = "an update of overlapping arguments beside results that share memory"
         return _in_eager(module, update, strict), written
     forward: GraphModule | None = None  # if there is a backward

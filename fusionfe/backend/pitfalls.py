@@ -1,6 +1,7 @@
 """Finds the in-place updates in Dynamo's graph that torch's tracing would silently get wrong."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,6 +74,9 @@ def check_updates(graph: Graph) -> None:
                 # It would be taken for a constant float.
                 if node.op == "placeholder" and _is_host_double(tensor_of(node)):
                     raise Untraceable("an update of a 0-d float64 CPU tensor")
+    for result in tracked_aliases(graph, graph.find_nodes(op="placeholder")):
+        if any(name_of(node) in ("detach", "_get_data_attr") for node in aliases(result)):
+            raise Untraceable("the gradient of a detached tensor that is updated and returned")
 
 
 def written_inputs(graph: Graph) -> list[int]:
@@ -83,10 +87,11 @@ def written_inputs(graph: Graph) -> list[int]:
     return [i for i, x in inputs if x is not None and (storage(x) in named or torch_private.was_written(x))]
 
 
-def tracked_results_share_memory(graph: Graph) -> bool:
-    """If it also merges overlapping arguments, AOTAutograd makes such results from the wrong tensor."""
+def tracked_aliases(graph: Graph, among: Sequence[Node] = ()) -> list[Node]:
+    """The results that need gradients, and share memory with another result or with one of `among`."""
     (output,) = graph.find_nodes(op="output")
-    results = [x for x in map(tensor_of, output.all_input_nodes) if x is not None]
     storage = torch_private.storage_id()
-    sharing = Counter(map(storage, results))
-    return any(x.requires_grad and sharing[storage(x)] > 1 for x in results)
+    tensors = {node: x for node in (*output.all_input_nodes, *among) if (x := tensor_of(node)) is not None}
+    sharing = Counter(map(storage, tensors.values()))
+    tracked = (node for node in output.all_input_nodes if node in tensors and tensors[node].requires_grad)
+    return [node for node in tracked if sharing[storage(tensors[node])] > 1]

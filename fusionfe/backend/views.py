@@ -18,7 +18,6 @@ from fusionfe.backend.pitfalls import Untraceable, aliases, name_of, tensor_of, 
 from fusionfe.prims.traced import formula, has_unknown_size, is_dense, is_static, plain, same
 
 Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments, followed by its results
-_DETACHES = ("detach", "_get_data_attr")
 _MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
 
 
@@ -89,8 +88,6 @@ def _view(result: Any, inputs: list[Node], symbols: dict[Any, Reader]) -> Reader
         return operator.itemgetter(position)
     if torch_private.is_wrapper_subclass(x):
         return None
-    if is_tracked and any(name_of(node) in _DETACHES for node in chain):
-        raise Untraceable("the gradient of a detached argument that is updated and returned")
     numbers = y.storage_offset() - x.storage_offset(), *y.shape, *y.stride()
     readers = [reader for number in numbers if (reader := _reader(plain(number), symbols))]
     is_plain = _meaning(x) == _meaning(y) and (not is_tracked or torch_private.is_tracked_view(y, x))

@@ -116,6 +116,17 @@ def test_a_detached_argument_that_is_updated_passes_on_the_gradient(device, comp
     assert torch.autograd.grad(tail.sum(), x)[0].tolist() == [0, 2, 2]
 
 
+def test_views_of_a_detached_value_that_is_updated_pass_on_the_gradient(device, compiled):
+    def fn(x):
+        total = (x * x).detach().add_(x * 3)
+        return total[0], total[1]
+
+    x = torch.ones(2, 2, device=device, requires_grad=True)
+    with pytest.warns(UserWarning, match="in eager"):
+        _, row = compiled(fn)(x)
+    assert torch.autograd.grad(row.sum(), x)[0].tolist() == [[0, 0], [3, 3]]
+
+
 def test_a_float64_counter_on_the_host_is_updated(compiled):
     run, count = compiled(lambda x, count: (count.add_(1), x * 2)[1]), torch.zeros((), dtype=torch.float64)
     with pytest.warns(UserWarning, match="in eager"):
