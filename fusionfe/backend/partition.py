@@ -1,5 +1,6 @@
 """Splits a joint graph into forward and backward, after rewrites that make the backward read less."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -12,7 +13,7 @@ from fusionfe.backend.editing import Before, calls
 from fusionfe.backend.rewrites import CASTS, speed_up, widen_in_product
 from fusionfe.prims.placement import fusion_device_type, unusable
 from fusionfe.prims.rules import factories, norms, pooling
-from fusionfe.prims.traced import is_view, op_name, same, traced
+from fusionfe.prims.traced import example, is_view, op_name, same, traced
 
 aten = torch.ops.aten
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
@@ -63,6 +64,9 @@ def partition(
     for gradient in dict.fromkeys(_outputs(graph)[num_fwd_outputs:]):
         if gradient is not None and gradient.target in CASTS:
             widen_in_product(gradient)
+    products = [node for node in calls(graph, aten.mm.default, aten.mm.dtype) if node not in forward]
+    for first, second in itertools.pairwise(sorted(products)):
+        _free_the_larger_operand_first(first, second)
     written = [
         _source(node.all_input_nodes[0]) for node in calls(graph, aten.copy_.default) if node in forward
     ]
@@ -169,6 +173,25 @@ def _save_searched_values(comparison: Node, forward: set[Node]) -> None:
         for node in read:
             if isinstance(traced(node), torch.Tensor):
                 _source(node).meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _free_the_larger_operand_first(first: Node, second: Node) -> None:
+    """In a linear layer's backward, a huge weight's 16-bit copy then goes before its gradient comes."""
+    operands = [{_source(x) for x in product.all_input_nodes} for product in (first, second)]
+    shared = operands[0] & operands[1]
+
+    def freed(sources: set[Node]) -> int:
+        own = [traced(x) for x in sources - shared if x.op != "placeholder"]
+        return sum((example(x.numel()) or 0) * x.element_size() for x in own)
+
+    if not shared or freed(operands[1]) <= freed(operands[0]) or any(x >= first for x in operands[1]):
+        return
+    moved = [second]
+    for node in moved:
+        moved += [x for x in node.all_input_nodes if x > first]
+    if all(is_view(node.target) for node in moved[1:]):
+        for node in sorted(set(moved)):
+            first.prepend(node)
 
 
 def _source(node: Node, *skipped: Any) -> Node:

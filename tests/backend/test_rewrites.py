@@ -197,6 +197,17 @@ def test_autocast_saves_one_copy_of_a_shared_input(device, compiled, graphs, lef
     assert len(library_calls(graphs, "mm.dtype")) == 2 * widens
 
 
+@pytest.mark.parametrize("rows, first", [(4, (4, 16)), (64, (32, 16))])
+def test_product_with_the_larger_saved_operand_runs_first(device, compiled, graphs, rows, first):
+    def fn(x, weight):
+        with torch.autocast(device, torch.bfloat16):
+            return F.linear(x, weight)
+
+    compare(compiled, fn, leaf(rows, 16, device=device), leaf(32, 16, device=device), tol=3e-2)
+    [[_, shape, _]] = library_calls(graphs[1:], "aten.mm")[0].args[-1]
+    assert shape == first
+
+
 def test_gradient_finds_the_largest_element(device, compiled):
     def fn(x, y, shift):
         product = x * y  # It has two readers in the forward, and so is rounded there.
