@@ -80,7 +80,13 @@ def first_calls(name: str, workloads: Sequence[Workload], device: str, deadline:
         inputs = workload.inputs(device)
         timing.synchronize()
         began = time.perf_counter()
-        implementations.prepare(name, workload, inputs)()
+        try:
+            implementations.prepare(name, workload, inputs)()
+        except Exception as error:
+            if name == implementations.OURS:
+                raise
+            print(f"{name} fails on {workload.name}, which is left out: {error!r:.200}", flush=True)
+            continue
         timing.synchronize()
         seconds[workload.name] = time.perf_counter() - began
     return {"seconds": seconds, "compilations": fusionfe.stats().compilations - before}

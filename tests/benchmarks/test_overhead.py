@@ -4,8 +4,9 @@ import functools
 import json
 import threading
 
-from benchmarks import host, overhead, shapes, timing, workloads
+from benchmarks import host, implementations, overhead, shapes, startup, timing, workloads
 from benchmarks.workloads import simple
+from benchmarks.workloads.row_norms import LayerNorm
 
 
 def test_every_figure_is_measured(monkeypatch, tmp_path, capsys):
@@ -36,3 +37,9 @@ def test_general_kernels_are_timed_beside_specialised_ones(monkeypatch, capsys):
     monkeypatch.setattr(timing, "device_us", functools.partial(next, iter([10.0, 11.0])))
     overhead.compare_general([simple.SwiGlu((3, 5))], "cpu")
     assert "FAIL general kernels take 1.100 times as long" in capsys.readouterr().out
+
+
+def test_a_peer_that_fails_on_a_workload_keeps_its_other_first_calls(monkeypatch):
+    good, bad = LayerNorm((2, 8)), LayerNorm((3, 8))
+    monkeypatch.setattr(implementations, "prepare", lambda name, workload, _: lambda: 1 / (workload is good))
+    assert list(startup.first_calls("eager", [bad, good], "cpu", float("inf"))["seconds"]) == [good.name]

@@ -123,6 +123,8 @@ def test_matches_eager(name, backend, device):
     for dtype, sample in chosen_samples(database()[name], device):
         if name == "_softmax_backward_data" and sample.args[0].dtype != dtype:
             continue  # Eager refuses this sample.
+        if name == "__rmod__" and not dtype.is_floating_point:
+            sample.input[sample.input == 0] = 1  # Eager has no defined remainder by zero.
         want = run(*fresh(sample))
         if not any(isinstance(x, torch.Tensor) and x.device.type == device for x in (sample.input, *want)):
             continue  # A factory that was given no device.
