@@ -40,6 +40,7 @@ EXCUSES = (
     "pools integers",
     "float32 and float64 only",
     "it runs on cpu",
+    "it gives no tensor",  # a check of the operands, as eager makes
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
