@@ -311,6 +311,11 @@ def min_cut_partition(joint: Any, inputs: Any, **options: Any) -> Any:
     from torch._functorch import config
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+    for node in joint.graph.find_nodes(op="placeholder"):
+        size = node.meta.get("val")
+        # Under the name that it had before it turned out equal to another, torch 2.16 does not pass it on.
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node._expr != size.node.expr:
+            node.meta["val"] = size.node.shape_env.create_symintnode(size.node.expr, hint=size.node.hint)
     with config.patch(cse=False, recompute_views=True):
         return min_cut_rematerialization_partition(joint, inputs, **options)
 

@@ -80,6 +80,14 @@ def test_one_graph_serves_changing_sizes(device, compiled, graphs, left_to_aten,
     assert [graph.kind for graph in graphs] == ["forward", "backward"]
 
 
+def test_backward_that_reads_only_parts_of_a_size(device, compiled):
+    run = compiled(lambda x, y: (x + y).chunk(2)[0])
+    for size in 5, 17:
+        y = torch.ones(size, device=device, requires_grad=True)
+        [gradient] = torch.autograd.grad(run(torch.ones(size, device=device), y).sum(), y)
+        assert gradient.tolist() == [1] * (size - size // 2) + [0] * (size // 2)
+
+
 def test_a_computed_size_of_one_broadcasts(device, compiled, check):
     def fn(x, y):
         corners = x.unflatten(0, (2, 1, -1)).diagonal(0, 1, 2)
