@@ -8,8 +8,9 @@ import torch
 from torch.fx import Graph, Node
 
 from fusionfe import torch_private
-from fusionfe.prims.traced import leaves
+from fusionfe.prims.traced import has_unknown_size, is_dense, leaves
 
+RESHAPES = ("flatten", "ravel", "reshape", "reshape_as")
 _OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor"
 
 
@@ -60,6 +61,7 @@ def _destinations(node: Node) -> list[Node]:
 
 def check_updates(graph: Graph) -> None:
     records_gradients = torch.is_grad_enabled()
+    updated_slices: set[Node] = set()
     for write in graph.nodes:
         if name_of(write) == "_set_grad_enabled":
             records_gradients = bool(write.args[0])
@@ -68,7 +70,14 @@ def check_updates(graph: Graph) -> None:
             is_tracked_view = records_gradients and x.requires_grad and torch_private.is_view(x)
             if is_tracked_view and name_of(write).startswith("_foreach"):
                 raise Untraceable("the gradient of a `_foreach` update of a view")
-            for node in aliases(destination):
+            chain = aliases(destination)
+            # The slice's new value is dense, and the reshape may have to copy that.
+            if chain[-1] in updated_slices and any(name_of(node) in RESHAPES for node in chain):
+                raise Untraceable("an update through a reshape of an updated slice")
+            base = tensor_of(chain[-1])
+            if base is not None and not has_unknown_size(base) and not is_dense(base):
+                updated_slices.add(chain[-1])
+            for node in chain:
                 if name_of(node) == "unfold":  # Elements outside the windows would become zero.
                     raise Untraceable("an update through `unfold`")
                 # It would be taken for a constant float.

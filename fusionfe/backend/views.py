@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fusionfe import torch_private
-from fusionfe.backend.pitfalls import Untraceable, aliases, name_of, tensor_of, written_inputs
+from fusionfe.backend.pitfalls import RESHAPES, Untraceable, aliases, name_of, tensor_of, written_inputs
 from fusionfe.prims.traced import formula, has_unknown_size, is_dense, is_static, plain, same
 
 Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments, followed by its results
-_MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
+_MAY_COPY = ("contiguous", *RESHAPES)
 
 
 def keep_copies(module: GraphModule) -> None:

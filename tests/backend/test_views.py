@@ -40,6 +40,15 @@ def test_a_reshape_of_an_updated_slice_stays_a_copy(device, compiled, check):
     check(compiled(fn), fn, lambda: torch.randn(3, 5, device=device)[:, :4])
 
 
+def test_a_reshape_of_an_updated_slice_stays_a_view(device, compiled, check):
+    def fn(x):
+        x.add_(1)
+        x[:, ::2].reshape(-1).mul_(2)
+
+    with pytest.warns(UserWarning, match="in eager"):
+        check(compiled(fn), fn, lambda: torch.randn(4, 6, device=device)[:, :5])
+
+
 def test_view_of_one_of_two_overlapping_arguments(device, compiled, check):
     def fn(x, y):
         y.mul_(x.sum())
