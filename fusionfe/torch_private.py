@@ -295,7 +295,7 @@ def aot_autograd(graph: Any, inputs: Sequence[Any], **stages: Any) -> Callable[.
     values = (
         node.meta.get("example_value") for node in graph.graph.find_nodes(op="output")[0].all_input_nodes
     )
-    may_overlap = any(isinstance(x, torch.Tensor) and x._is_view() and not x.is_contiguous() for x in values)
+    may_overlap = any(isinstance(x, torch.Tensor) and is_view(x) and not x.is_contiguous() for x in values)
     with config.patch({"guess_tangent_strides_as_outputs": False} if may_overlap else {}):
         return common.aot_autograd(keep_inference_input_mutations=True, **stages)(graph, inputs)
 

@@ -40,8 +40,9 @@ def compile_graph(
     strict = bool(options.get("strict"))
     try:
         check_updates(module.graph)
-        keep_copies(module)
-        views = take_out_views(module)
+        written = written_inputs(module.graph)
+        keep_copies(module, written)
+        views = take_out_views(module, written)
     except Untraceable as what:
         return _in_eager(module, str(what), strict)
     fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())

@@ -11,7 +11,19 @@ from fusionfe import torch_private
 from fusionfe.prims.traced import has_unknown_size, is_dense, leaves
 
 RESHAPES = ("flatten", "ravel", "reshape", "reshape_as")
-_OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor"
+_OPERATORS = (
+    "setitem",
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "ifloordiv",
+    "imod",
+    "ipow",
+    "iand",
+    "ior",
+    "ixor",
+)
 
 
 class Untraceable(Exception):
@@ -51,7 +63,7 @@ def _is_host_double(x: torch.Tensor | None) -> bool:
 def _destinations(node: Node) -> list[Node]:
     """Those that the node may write to, going by its name and keywords."""
     name = name_of(node)
-    in_place = name in _OPERATORS.split() or name.endswith("_") or node.kwargs.get("inplace")
+    in_place = name in _OPERATORS or name.endswith("_") or node.kwargs.get("inplace")
     named = leaves([node.args[:1] if in_place else (), node.kwargs.get("out")])
     is_certain = name.startswith("_foreach")  # These leave no mark on fake tensors.
     return [

@@ -14,20 +14,20 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fusionfe import torch_private
-from fusionfe.backend.pitfalls import RESHAPES, Untraceable, aliases, name_of, tensor_of, written_inputs
+from fusionfe.backend.pitfalls import RESHAPES, Untraceable, aliases, name_of, tensor_of
 from fusionfe.prims.traced import formula, has_unknown_size, is_dense, is_static, plain, same
 
 Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments, followed by its results
 _MAY_COPY = ("contiguous", *RESHAPES)
 
 
-def keep_copies(module: GraphModule) -> None:
+def keep_copies(module: GraphModule, written: Sequence[int]) -> None:
     """A reshape that must copy an updated argument could become a view of its new value."""
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
-    written = {inputs[position] for position in written_inputs(graph)}
+    updated = {inputs[position] for position in written}
     for node in [n for n in graph.nodes if name_of(n) in _MAY_COPY and n.args and aliases(n) == [n]]:
-        if not written.isdisjoint(aliases(node.args[0])):
+        if not updated.isdisjoint(aliases(node.args[0])):
             with graph.inserting_before(node):
                 reshaped = graph.node_copy(node)
             del reshaped.meta["example_value"]
@@ -35,13 +35,13 @@ def keep_copies(module: GraphModule) -> None:
             module.recompile()
 
 
-def take_out_views(module: GraphModule) -> dict[int, Reader]:
+def take_out_views(module: GraphModule, written: Sequence[int]) -> dict[int, Reader]:
     """By position, how to make each such result. The graph returns None in its place."""
     inputs = module.graph.find_nodes(op="placeholder")
     (output,) = module.graph.find_nodes(op="output")
     results = output.args[0] if isinstance(output.args[0], (tuple, list)) else ()
     views = {}
-    if written_inputs(module.graph):
+    if written:
         symbols = _symbols(inputs)
         views = {i: view for i, node in enumerate(results) if (view := _view(node, inputs, symbols))}
     rest = {i: y for i, y in enumerate(map(tensor_of, results)) if y is not None and i not in views}
