@@ -22,6 +22,8 @@ def _version(distribution: str) -> str | None:
 
 
 def _gpus() -> str:
+    if torch.version.hip:
+        raise RuntimeError("This is a ROCm build of torch, and fusionfe's kernels need an NVIDIA GPU.")
     if not torch.version.cuda:
         raise RuntimeError(
             "This build of torch has no CUDA. For a GPU, install one from pytorch.org that does."
@@ -99,8 +101,9 @@ def main() -> int:
     _show("fusionfe", lambda: _version("fusionfe") or "not installed; running from its folder")
     _show("Python", platform.python_version)
     _show("torch", lambda: str(torch.__version__))
-    _show("cuda-bindings", _bindings)
-    _show("NVRTC", lambda: ".".join(map(str, nvrtc.version())))
+    if sys.platform != "darwin":  # Neither exists for macOS.
+        _show("cuda-bindings", _bindings)
+        _show("NVRTC", lambda: ".".join(map(str, nvrtc.version())))
     _show("GPU", _gpus, "none")
     _show("emulator", _emulator)
     _show("displays", _displays)

@@ -152,6 +152,13 @@ def without_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """For state that outlives a call: no mode or transform of the caller's sees it or changes its type."""
+    with without_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
 def as_fake(tensor: torch.Tensor) -> torch.Tensor:
     """The stand-in for a real tensor in the active fake mode."""
     mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)

@@ -39,6 +39,7 @@ from fusionfe.executor.signature import (
 from fusionfe.records.inputs import check_inputs, outlines
 from fusionfe.records.layout import with_strides
 from fusionfe.records.program import Program
+from fusionfe.torch_private import plain_tensors
 
 BACKENDS = ("cuda", "emulator", "reference", "nvfuser")
 
@@ -224,7 +225,8 @@ class Executor:
         signature = Signature(inputs, device, overlaps, self.history)
         try:
             target = self._target or runtime.target
-            bind = compile_program(self.program, signature, runtime, target, self._watch)
+            with plain_tensors():
+                bind = compile_program(self.program, signature, runtime, target, self._watch)
         except Exception as error:
             if is_our_fault(error):
                 raise internal_error(error, self.program, inputs, device, self.history) from error

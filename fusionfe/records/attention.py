@@ -8,7 +8,8 @@ from torch import Tensor
 from fusionfe.records.dtypes import compute_dtype
 from fusionfe.torch_private import flash_attention, flash_attention_backward
 
-_ROOMY_CARDS = ((8, 0), (9, 0), (10, 0))  # Others lack the shared memory for the gradients of wide heads.
+# Others lack the shared memory for the gradients of wide heads.
+_ROOMY_CARDS = ((8, 0), (9, 0), (10, 0), (10, 3))
 
 
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> bool:

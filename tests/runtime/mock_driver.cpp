@@ -2,6 +2,7 @@
 // contexts and opt-ins, and describes each launch instead of running it.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -9,22 +10,28 @@
 #include <string>
 #include <vector>
 
-enum { OK = 0, INVALID_VALUE = 1, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, INVALID_CLUSTER_SIZE = 912 };
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_HANDLE = 400,
+       CAPTURE_UNSUPPORTED = 900, INVALID_CLUSTER_SIZE = 912 };
 
 struct Function { intptr_t context; int shared_limit = 48 << 10, large_clusters = 0; };
 struct Attribute { int id; alignas(8) unsigned value[16]; };
+struct Stream { unsigned *to, value; size_t count; };  // With the fill that it has yet to do.
 struct Config { unsigned grid[3], block[3], shared; void* stream; Attribute* attributes; unsigned count; };
 
 thread_local std::vector<intptr_t> contexts{0};  // A context is its device's index plus one.
 thread_local int capture_mode;
 thread_local char launched[256];
-int modules, cooperative = 1;
+int modules, cooperative = 1, arch = 90, memory_is_full;
+uint64_t capture;
 
 extern "C" {
 
 const char* mock_launched() { return launched; }
 int mock_modules() { return modules; }
 void mock_cooperative(int is_supported) { cooperative = is_supported; }
+void mock_arch(int number) { arch = number; }
+void mock_memory_is_full(int is_full) { memory_is_full = is_full; }
+void mock_capture(int id) { capture = id; }
 int mock_context() { return contexts.size() == 1 ? contexts.back() : -1; }
 
 int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* status) {
@@ -38,8 +45,8 @@ int cuInit(unsigned) { return OK; }
 int cuDeviceGet(int* device, int index) { return *device = index, OK; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "h100"), OK; }
 int cuDeviceGetAttribute(int* value, int which, int) {
-  const int h100[][2] = {{16, 132}, {36, 2619000}, {37, 5120}, {38, 50 << 20}, {39, 2048}, {75, 9}, {76, 0},
-                         {81, 228 << 10}, {82, 65536}, {95, cooperative}, {97, 227 << 10}, {106, 32}};
+  const int h100[][2] = {{16, 132}, {36, 2619000}, {37, 5120}, {38, 50 << 20}, {39, 2048}, {75, arch / 10},
+                         {76, arch % 10}, {81, 228 << 10}, {82, 65536}, {95, cooperative}, {97, 227 << 10}, {106, 32}};
   for (auto& pair : h100)
     if (pair[0] == which) return *value = pair[1], OK;
   return INVALID_VALUE;
@@ -58,6 +65,20 @@ int cuMemHostAlloc(void** p, size_t bytes, unsigned) {
   if (!contexts.back() || capture_mode != 2) return INVALID_CONTEXT;
   return *p = memset(malloc(bytes), 0xff, bytes), OK;
 }
+
+// Device memory is the host's. Another thread may always be capturing, so only a relaxed one may allocate or wait.
+int cuMemAlloc(void** p, size_t bytes) {
+  if (!contexts.back()) return INVALID_CONTEXT;
+  if (capture_mode != 2) return CAPTURE_UNSUPPORTED;
+  return memory_is_full ? OUT_OF_MEMORY : (*p = memset(malloc(bytes), 0xff, bytes), OK);
+}
+int cuStreamCreate(Stream** s, unsigned flags) { return flags == 1 ? (*s = new Stream{}, OK) : CAPTURE_UNSUPPORTED; }
+int cuMemsetD32Async(unsigned* to, unsigned value, size_t count, Stream* s) { return *s = {to, value, count}, OK; }
+int cuStreamSynchronize(Stream* s) {
+  return capture_mode == 2 ? (std::fill_n(s->to, s->count, s->value), OK) : CAPTURE_UNSUPPORTED;
+}
+int cuStreamDestroy(Stream* s) { return delete s, OK; }
+int cuStreamGetCaptureInfo(void*, int* status, uint64_t* id) { return *status = capture != 0, *id = capture, OK; }
 
 int cuModuleLoadData(Function** module, const char* image) {
   if (!contexts.back()) return INVALID_CONTEXT;

@@ -13,6 +13,7 @@ from fusionfe.executor.runtime import (
     compile_cubin,
     disk_cache,
     module_cache,
+    nvrtc,
     target_named,
 )
 from fusionfe.executor.runtime.disk_cache import cached
@@ -59,6 +60,15 @@ def test_errors_name_their_cause(kernel):
         compile_cubin("", 11)
     with pytest.raises(ValueError, match=r"unknown target 'h10'.*'h100'"):
         target_named("h10")
+
+
+@pytest.mark.parametrize(("card", "compiled_for"), [(103, 100), (121, 120), (88, 86), (90, 90)])
+def test_an_unknown_card_gets_the_code_of_its_family(kernel, monkeypatch, card, compiled_for):
+    monkeypatch.setattr(nvrtc, "_known_archs", lambda: (75, 80, 86, 87, 89, 90, 100, 101, 120))
+    assert f".target sm_{compiled_for}\n" in nvrtc.compile_ptx(kernel("int* x", "x[t] = 1;").source, card)
+    for other, cause in [(70, "too old"), (130, "too new")]:
+        with pytest.raises(RuntimeError, match=cause):
+            compile_cubin("", other)
 
 
 def test_a_source_is_compiled_once_for_each_architecture(cache, kernel):

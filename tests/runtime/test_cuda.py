@@ -34,6 +34,12 @@ if not MOCK:
         assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_a_rocm_build_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(RuntimeError, match="need an NVIDIA GPU and this is a ROCm build"):
+        cuda.cuda_runtime.__wrapped__(0)
+
+
 @pytest.fixture
 def mock(monkeypatch, kernel):
     driver = ctypes.CDLL(MOCK)
@@ -124,13 +130,41 @@ class TestRuntime:
         with ThreadPoolExecutor(8) as pool:
             assert list(pool.map(work, range(3000))) == list(range(3000))
 
-    def test_counters_belong_to_a_stream_or_a_graph(self, mock):
-        seen = []
-        for mock.stream, mock.capturing in [(0, False), (8, False), (8, True), (8, True), (8, False)]:
-            seen.append(mock.runtime.counters())
-            assert seen[-1].tolist() == [0] * COUNTERS
-        assert seen[1] is seen[4]
-        assert len({tensor.data_ptr() for tensor in seen}) == 4
+    @pytest.mark.parametrize("first", [0, 2], ids=["first launch is plain", "first launch is captured"])
+    def test_counters_belong_to_a_stream_or_a_graph(self, mock, first):
+        mock.runtime.empty = None  # What torch allocates may land in a graph's private pool.
+        places, seen = [(0, 0), (8, 0), (8, 1), (16, 1), (8, 2)], {}
+        for mock.stream, capture in places[first:] + places:
+            mock.capturing = bool(capture)
+            mock.driver.mock_capture(capture)
+            address = mock.runtime.counters().data_ptr()
+            assert ctypes.string_at(address, 4 * COUNTERS) == bytes(4 * COUNTERS)
+            assert seen.setdefault((mock.stream, capture), address) == address
+        assert len(set(seen.values())) == len(places)
+        assert mock.driver.mock_context() == 1
+
+    def test_counters_take_memory_that_torch_has_cached(self, mock, monkeypatch):
+        mock.driver.mock_memory_is_full(1)
+        with pytest.raises(torch.OutOfMemoryError, match="no room"):
+            mock.runtime.counters()
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: mock.driver.mock_memory_is_full(0))
+        assert mock.runtime.counters().data_ptr()
+
+    def test_no_state_is_made_under_the_callers_mode(self, mock):
+        with torch.inference_mode(), torch._subclasses.FakeTensorMode():
+            runtime = cuda.CudaRuntime(0)
+            counters = runtime.counters()
+        assert type(runtime.index_flag()) is torch.Tensor and not runtime.index_flag().is_inference()
+        mock.load().bind(1)(0, counters, 0, 0)
+        assert mock.launched().endswith(f"0 {runtime.counters().data_ptr()} 0 0")
+
+    def test_a_card_that_is_too_old(self, mock):
+        mock.driver.mock_arch(61)
+        try:
+            with pytest.raises(RuntimeError, match=r"need sm_70 .* is sm_61; set FUSIONFE_BACKEND=reference"):
+                cuda.CudaRuntime(0)
+        finally:
+            mock.driver.mock_arch(90)
 
     def test_modules_are_unloaded_unless_held_or_captured(self, mock, monkeypatch):
         monkeypatch.setattr(module_cache, "MAX_MODULES", 1)

@@ -206,17 +206,18 @@ def test_clusters_exchange_values(runtime, kernel):
 def test_cooperative_grid_meets_at_a_barrier(runtime, kernel):
     [loaded] = runtime.load([grid_sum(kernel)])
     blocks = loaded.resident_blocks
+    counter = torch.zeros(1, dtype=torch.int32, device=runtime.device)
     for _ in range(2):  # Which also brings the counter back to zero.
         x = torch.randint(1000, (blocks,), dtype=torch.int32, device=runtime.device)
         y = dense(runtime, blocks * 64, torch.int32)
-        loaded.bind(blocks)(x, y, dense(runtime, blocks, torch.int32), runtime.counters()[-1:])
+        loaded.bind(blocks)(x, y, dense(runtime, blocks, torch.int32), counter)
         assert (y == x.sum()).all()
-    assert runtime.counters()[-1] == 0
+    assert counter.item() == 0
 
 
 def test_last_block_sets_the_index_flag(runtime, kernel):
     body = "if (!t && atomic_wrapping_increment(counter, gridDim.x - 1) == gridDim.x - 1) store(flag, 7);"
-    flag, counter = runtime.index_flag(), runtime.counters()[-2:-1]
+    flag, counter = runtime.index_flag(), torch.zeros(1, dtype=torch.int32, device=runtime.device)
     run(runtime, kernel("u32* counter, int* flag", body), 100, counter, flag)
     assert counter.item() == 0  # This waits for the launch.
     assert flag.is_cpu and flag.item() == 7

@@ -15,8 +15,10 @@ from fusionfe.executor.runtime.arguments import ArgumentBuffer
 from fusionfe.executor.runtime.driver import (
     CONFIG_FORMAT,
     Context,
+    DeviceMemory,
     api,
     call,
+    capture_id,
     check,
     launch_config,
     launch_function,
@@ -30,10 +32,16 @@ UNLOAD_BATCH = 256
 """Unloading has to wait for the device, so modules that nobody holds are left until there are so many."""
 
 _PORTABLE_CLUSTER = 8
+_OLDEST_ARCH = 70  # The first with acquiring loads and releasing atomics.
+_WITHOUT_KERNELS = "set FUSIONFE_BACKEND=reference to run each op in torch instead"
 
 
 @functools.cache
 def cuda_runtime(device_index: int) -> Runtime:
+    if torch.version.hip:
+        raise RuntimeError(
+            f"fusionfe's kernels need an NVIDIA GPU and this is a ROCm build of torch; {_WITHOUT_KERNELS}."
+        )
     torch.cuda.init()
     return CudaRuntime(device_index)
 
@@ -44,15 +52,20 @@ class CudaRuntime:
         self.device = torch.device("cuda", index)
         self.context = Context(index)
         self.target = self.context.describe()
+        if self.target.arch < _OLDEST_ARCH:
+            raise RuntimeError(
+                f"fusionfe's kernels need sm_{_OLDEST_ARCH} (Volta) or newer and {self.target.name} is "
+                f"sm_{self.target.arch}; {_WITHOUT_KERNELS}."
+            )
         self.current_device, self.current_stream, self.empty = torch_private.cuda_entry_points()
         # A CUDA graph may be replayed at any later time, so its kernels stay loaded for good.
         self.captured: set[_Module] = set()
         self._modules = ModuleCache(lambda kernel: compile_cubin(kernel.source, self.target.arch), self._open)
         self._abandoned: list[Any] = []
-        self._counters: dict[int, torch.Tensor] = {}
+        self._counters: dict[tuple[int, int | None], DeviceMemory] = {}  # by stream and capture
         flag = ctypes.c_int32.from_address(self.context.allocate_pinned(4))
         flag.value = 0
-        with torch.inference_mode(False):
+        with torch_private.plain_tensors(), torch.inference_mode(False):
             self._index_flag = torch.frombuffer(flag, dtype=torch.int32)
 
     def load(self, kernels: Sequence[Kernel]) -> list[LoadedKernel]:
@@ -60,12 +73,11 @@ class CudaRuntime:
             _CudaKernel(self, module, kernel) for module, kernel in zip(self._modules.get(kernels), kernels)
         ]
 
-    def counters(self) -> torch.Tensor:
+    def counters(self) -> DeviceMemory:
         stream = self.current_stream(self.index)
-        if stream and self.capturing():
-            return self._zero_counters()  # A graph may be replayed on any stream, beside any other launch.
-        counters = self._counters.get(stream)
-        return self._counters.setdefault(stream, self._zero_counters()) if counters is None else counters
+        # A graph may be replayed on any stream, beside any other launch, so it has counters of its own.
+        key = stream, capture_id(stream) if stream and self.capturing() else None
+        return self._counters.get(key) or self._counters.setdefault(key, self._new_counters())
 
     def index_flag(self) -> torch.Tensor:
         return self._index_flag
@@ -77,8 +89,15 @@ class CudaRuntime:
         with torch.cuda.device(self.index):
             return torch_private.is_capturing()
 
-    def _zero_counters(self) -> torch.Tensor:
-        return self.empty((COUNTERS,), (1,), torch.int32).zero_()
+    def _new_counters(self) -> DeviceMemory:
+        """Not from torch's allocator: its current pool may be a CUDA graph's, in which nothing may stay."""
+        counters = self.context.allocate_zeros(COUNTERS)
+        if counters is None and not self.capturing():
+            torch.cuda.empty_cache()
+            counters = self.context.allocate_zeros(COUNTERS)
+        if counters is None:
+            raise torch.OutOfMemoryError(f"{self.device} has no room for {4 * COUNTERS} bytes of counters")
+        return counters
 
     def _open(self, kernel: Kernel, cubin: Cubin) -> "_Module":
         with self.context.entered():

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from fusionfe.executor.runtime.interface import Kernel, Target
@@ -35,6 +36,23 @@ def launch_function() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(call("cuGetProcAddress", b"cuLaunchKernelEx", 12000, 0)))
 
 
+def capture_id(stream: int) -> int:
+    """Of the graph capture that the stream is part of. No other capture in the process has the same."""
+    status, _, number, *_ = api().cuStreamGetCaptureInfo(stream)
+    check(status, "cuStreamGetCaptureInfo")
+    return int(number)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceMemory:
+    """Memory from the driver, of which torch's allocator knows nothing."""
+
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
 class Context:
     """A device's primary context, which is the one that torch uses."""
 
@@ -58,13 +76,34 @@ class Context:
 
     def allocate_pinned(self, size: int) -> int:
         """Host memory that kernels reach at the same address. It is never freed."""
-        # An allocation would end a graph capture that is under way, were the thread's mode not relaxed.
+        with self._beside_captures():
+            flags = api().CU_MEMHOSTALLOC_PORTABLE | api().CU_MEMHOSTALLOC_DEVICEMAP
+            return int(call("cuMemHostAlloc", size, flags))
+
+    def allocate_zeros(self, words: int) -> DeviceMemory | None:
+        """32-bit zeros that are ready for any stream, and never freed. None if there is no room."""
+        with self._beside_captures():
+            status, address = api().cuMemAlloc(4 * words)
+            if status == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                return None
+            check(status, "cuMemAlloc")
+            # On a stream of its own, the fill neither joins a capture nor waits for the caller's work.
+            stream = call("cuStreamCreate", int(api().CUstream_flags.CU_STREAM_NON_BLOCKING))
+            try:
+                call("cuMemsetD32Async", address, 0, words, stream)
+                call("cuStreamSynchronize", stream)
+            finally:
+                api().cuStreamDestroy(stream)
+        return DeviceMemory(int(address))
+
+    @contextlib.contextmanager
+    def _beside_captures(self) -> Iterator[None]:
+        """To allocate or wait would end a graph capture on any thread, were this one's mode not relaxed."""
         relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self.entered():
             mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
             try:
-                flags = api().CU_MEMHOSTALLOC_PORTABLE | api().CU_MEMHOSTALLOC_DEVICEMAP
-                return int(call("cuMemHostAlloc", size, flags))
+                yield
             finally:
                 call("cuThreadExchangeStreamCaptureMode", mode)
 

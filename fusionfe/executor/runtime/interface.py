@@ -43,6 +43,12 @@ class Kernel:
     cooperative: bool = False
 
 
+class Memory(Protocol):
+    """What a launch takes for a pointer. A tensor is one."""
+
+    def data_ptr(self) -> int: ...
+
+
 class LoadedKernel(Protocol):
     @property
     def registers(self) -> int: ...
@@ -58,7 +64,7 @@ class LoadedKernel(Protocol):
     def bind(self, blocks: int) -> Callable[..., None]:
         """A function that launches `blocks` blocks on the current stream, from any thread.
 
-        It takes a tensor or None for each pointer parameter, and a number for each of the others.
+        It takes `Memory` or None for each pointer parameter, and a number for each of the others.
         """
 
 
@@ -78,7 +84,7 @@ class Runtime(Protocol):
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> torch.Tensor:
         """Unwritten memory, aligned to at least 16 bytes."""
 
-    def counters(self) -> torch.Tensor:
+    def counters(self) -> Memory:
         """int32 words that no concurrent launch shares. They start as zeros; kernels leave them usable."""
 
     def index_flag(self) -> torch.Tensor:

@@ -11,6 +11,7 @@ from fusionfe.executor.runtime.sources import CompileError, headers_of, macro_op
 from fusionfe.executor.runtime.stats import counts
 
 _FIGURES = struct.Struct("<II")  # They come before the image in the cache.
+_TEGRA_ARCHS = (72, 87, 101)  # Their code runs on no other chip.
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,28 @@ class Cubin:
     spilled_bytes: int  # local memory a thread: spills, and arrays that could not stay in registers
 
 
+def _compatible_arch(arch: int) -> int:
+    """The newest that NVRTC knows whose code runs on sm_<arch>: sm_100 for sm_103, under CUDA 12.8."""
+    known = _known_archs()
+    if arch in known:
+        return arch
+    if earlier := [a for a in known if a // 10 == arch // 10 and a < arch and a not in _TEGRA_ARCHS]:
+        return max(earlier)
+    age, cuda = ("old", "an older") if arch < min(known) else ("new", "a newer")
+    raise RuntimeError(
+        f"NVRTC {version()[0]}.{version()[1]} cannot compile for sm_{arch}, which is too {age} for it; "
+        f"install a build of torch for {cuda} CUDA."
+    )
+
+
+@functools.cache
+def _known_archs() -> tuple[int, ...]:
+    return tuple(_call("nvrtcGetSupportedArchs")[0])
+
+
 def _options(arch: int) -> tuple[str, ...]:
     options: tuple[str, ...] = (
-        f"-arch=sm_{arch}",
+        f"-arch=sm_{_compatible_arch(arch)}",
         "-std=c++17",
         "--fmad=true",
         "--ptxas-options=-v",
@@ -43,11 +63,6 @@ def compile_cubin(source: str, arch: int) -> Cubin:
     headers, options = headers_of(source), _options(arch)
 
     def build() -> bytes:
-        if arch not in _call("nvrtcGetSupportedArchs")[0]:
-            raise RuntimeError(
-                f"NVRTC {version()[0]}.{version()[1]} cannot compile for sm_{arch}. "
-                "Install a build of torch for a CUDA version that supports this GPU."
-            )
         cubin = _compile(source, headers, options)
         return _FIGURES.pack(cubin.registers, cubin.spilled_bytes) + cubin.image
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from fusionfe.torch_private import plain_tensors
+
 INCLUDE = Path(__file__).parents[1] / "include"
 
 _INCLUDE_LINE = re.compile(r'^\s*#\s*include\s+"([\w.]+)"', re.MULTILINE)
@@ -43,5 +45,6 @@ def headers_of(source: str, folders: tuple[Path, ...] = (INCLUDE,)) -> dict[str,
 @functools.cache
 def macro_options() -> tuple[str, ...]:
     """Makes the headers follow the installed torch where its versions differ."""
-    too_large = torch.tensor(1000.0, dtype=torch.float32, device="cpu")
-    return ("-DE4M3_OVERFLOWS_TO_NAN",) if too_large.to(torch.float8_e4m3fn).float().isnan() else ()
+    with plain_tensors():
+        too_large = torch.tensor(1000.0, dtype=torch.float32, device="cpu")
+        return ("-DE4M3_OVERFLOWS_TO_NAN",) if too_large.to(torch.float8_e4m3fn).float().isnan() else ()

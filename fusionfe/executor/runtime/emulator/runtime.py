@@ -18,6 +18,7 @@ from fusionfe.executor.runtime.interface import COUNTERS, MOST_BLOCKS, Kernel, L
 from fusionfe.executor.runtime.module_cache import ModuleCache
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.executor.runtime.targets import target_named
+from fusionfe.torch_private import plain_tensors
 
 
 class EmulatorError(RuntimeError):
@@ -70,16 +71,17 @@ class EmulatorRuntime:
         self.device = torch.device("cpu")
         self.seed = 0
         """With the kernel's text, decides the order in which blocks, warps and threads run."""
-        with torch.inference_mode(False):
+        with plain_tensors(), torch.inference_mode(False):
             self._index_flag = torch.zeros(1, dtype=torch.int32, device=self.device)
-        self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
+            self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
 
     def load(self, kernels: Sequence[Kernel]) -> list[LoadedKernel]:
         _scheduler()  # Built now, it is no part of the first launch's time.
         return [_EmulatedKernel(self, library, k) for library, k in zip(_libraries.get(kernels), kernels)]
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+        with plain_tensors():  # As on a GPU, whose allocations no mode sees.
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
         storage = tensor.untyped_storage()
         size = storage.nbytes()
         ctypes.memmove(storage.data_ptr(), POISON.to_bytes(2, "little") * (size // 2 + 1), size)
