@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
+import numpy
 import torch
 
 from fusionfe import torch_private
@@ -21,6 +22,8 @@ from fusionfe.records.program import SCALAR_TYPES, Const, Dim, Program, RecordEr
 from fusionfe.records.recorder import Recorder
 from fusionfe.records.repro import repro_script
 from fusionfe.validation import check_outputs, evaluate_apart
+
+_BOOLS = (bool, numpy.bool_)
 
 
 class FusionDefinition:
@@ -86,8 +89,11 @@ class FusionDefinition:
         define_tensor(sizes, strides, dtype=DataType.Float, static_sizes=False, is_cpu=False)
             Takes the layout from an example. Sizes other than 1 may change unless `static_sizes`.
         """
-        second = sequence(args[1], "contiguity") if len(args) > 1 and not isinstance(args[1], bool) else ()
-        has_strides = bool(second) and all(x is not None and not isinstance(x, bool) for x in second)
+        second: Sequence[Any] = ()
+        if len(args) > 1 and not isinstance(args[1], _BOOLS):
+            second = sequence(args[1], "contiguity")
+            args = (args[0], second, *args[2:])
+        has_strides = bool(second) and all(x is not None and not isinstance(x, _BOOLS) for x in second)
         if has_strides or "strides" in kwargs or "static_sizes" in kwargs:
             return self._tensor_like(*args, **kwargs)
         return self._tensor(*args, **kwargs)
@@ -113,7 +119,9 @@ class FusionDefinition:
         is_cpu: bool = False,
         stride_order: Sequence[int] | None = (),
     ) -> Tensor:
-        if not isinstance(contiguity, bool):
+        if isinstance(contiguity, _BOOLS):
+            contiguity = bool(contiguity)
+        else:
             contiguity = tuple(
                 [x if x is None else flag(x, "contiguity") for x in sequence(contiguity, "contiguity")]
             )

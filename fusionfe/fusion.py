@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from fusionfe.executor.dispatch import executor_for
@@ -64,7 +65,7 @@ class Fusion:
 
     def add_input(self, input: Val) -> None:
         """Only checks: a value is an input from the moment it is declared."""
-        if input not in self.inputs():
+        if not any(Val.__eq__(known, input) for known in self.inputs()):
             raise RuntimeError("only a result of define_tensor or define_scalar(dtype) can be an input")
 
     @dsl_call
@@ -164,7 +165,11 @@ def _known_options(kind: str) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=64)
 def as_device(device: int | str | torch.device) -> torch.device:
-    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    device = (
+        torch.device("cuda", int(device))
+        if isinstance(device, (int, numpy.integer))
+        else torch.device(device)
+    )
     if device.type not in ("cuda", "cpu"):
         raise AssertionError(f"device must be a CUDA device, or the CPU for CPU tensors, got {device}")
     return device

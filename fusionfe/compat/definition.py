@@ -15,7 +15,7 @@ from fusionfe.records import ops
 from fusionfe.records.dtypes import DataType, Number
 from fusionfe.records.handles import Scalar, Tensor
 from fusionfe.records.inputs import Outline, flatten_inputs, outlines
-from fusionfe.records.program import RecordError
+from fusionfe.records.program import RecordError, refs_in
 
 
 def _is_on_gpu() -> bool:
@@ -35,6 +35,22 @@ def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[boo
     return flags[::-1]
 
 
+def _stride_order_of(x: Tensor) -> list[int]:
+    """As nvFuser infers it: declared orders carry through the ops that keep a tensor's dims."""
+    dims = list(range(x.ndim))  # For each dim of the tensor asked about, that of x.
+    while True:
+        record = x.recorder.producer(x)
+        if record.op in ("define_tensor", "stride_order"):
+            return [record.args[-1][dim] for dim in dims]
+        operands = [x.recorder.handle(ref) for ref in refs_in(record.args)]
+        alike = [y for y in operands if isinstance(y, Tensor) and y.ndim == x.ndim]
+        if record.op == "reshape" or not alike:
+            return [x.ndim - 1 - dim for dim in dims]
+        if record.op == "permute":
+            dims = [record.args[1][dim] for dim in dims]
+        x = min(alike, key=lambda y: sum(dim.repeats for dim in y.type.dims))
+
+
 class Operators(ops.Operators):
     _attention_has_bias = True
 
@@ -44,7 +60,26 @@ class Operators(ops.Operators):
         has_bias = isinstance(given[0], Tensor) if given else self._attention_has_bias or len(args) > 3
         if args and not has_bias:
             args = (None, None, *args)
-        return super().sdpfa_fwd(query, key, value, *args, **kwargs)
+        output, *others = super().sdpfa_fwd(query, key, value, *args, **kwargs)
+        if any(x is not None for x in self._recorder.producer(output).args[3:5]):  # a bias or a mask
+            order = _stride_order_of(query)
+            if order != sorted(order, reverse=True):
+                output = self.stride_order(output, order)
+        return output, *others
+
+    def stride_order(self, arg: Tensor, stride_order: Sequence[int]) -> Tensor:
+        """Adds nothing to the same call by `sdpfa_fwd`, so that a printed definition records itself again."""
+        recorder = self._recorder
+        is_ours = isinstance(arg, Tensor) and arg.recorder is recorder
+        if (
+            is_ours
+            and recorder.producer(arg).op == "stride_order"
+            and isinstance(stride_order, (list, tuple))
+        ):
+            is_attention = recorder.producer(recorder.first_operand(arg)).op == "sdpfa_fwd"
+            if is_attention and tuple(stride_order) == recorder.producer(arg).args[1]:
+                return arg
+        return super().stride_order(arg, stride_order)
 
 
 class Definition(definition.FusionDefinition):

@@ -14,9 +14,17 @@ from fusionfe.compat.modules import MULTI_GPU, SCHEDULING, refusal
 from fusionfe.compat.printing import LegacyPrinter
 from fusionfe.explain import Report
 from fusionfe.fusion import Device, as_device, kernel_source
-from fusionfe.records.arguments import check_sizes, dsl_call, integer, integers
-from fusionfe.records.dtypes import DataType
-from fusionfe.records.inputs import flatten_inputs
+from fusionfe.records.arguments import (
+    atomic_call,
+    check_sizes,
+    dsl_call,
+    integer,
+    integers,
+    plain_number,
+    sequence,
+)
+from fusionfe.records.dtypes import DataType, Number
+from fusionfe.records.inputs import flatten_inputs, is_vector
 from fusionfe.records.printing import format_program
 
 
@@ -134,7 +142,7 @@ class FusionDefinition(Definition):
     _define_tensor = renaming(Definition.define_tensor, symbolic_sizes="shape", contiguous="contiguity")
 
     def define_tensor(self, *args: Any, **kwargs: Any) -> Any:
-        if "ndims" in kwargs or (args and isinstance(args[0], int)):
+        if "ndims" in kwargs or (args and isinstance(plain_number(args[0]), int)):
             return self._tensor_of_rank(*args, **kwargs)
         return self._define_tensor(*args, **kwargs)
 
@@ -160,21 +168,23 @@ class FusionDefinition(Definition):
         self, values: Any = None, dtype: DataType = DataType.Int, *, size: Any = None
     ) -> Vector:
         """Given a size, that many inputs. Given ints and scalars, those."""
-        if not isinstance(values, (list, tuple)):
+        if values is None or isinstance(plain_number(values), Number):
             return Vector(super().define_vector(values if size is None else size))
+        values = sequence(values, "values")
         check_sizes(self._recorder.sizes(values, "values"))
         return Vector(x if isinstance(x, Scalar) else self.define_scalar(x, dtype) for x in values)
 
+    @atomic_call
     def add_output(self, output: Any, alias_input: Any = None, stride_order: Any = None) -> None:
-        if isinstance(alias_input, (list, tuple)) and stride_order is None:
+        if is_vector(alias_input) and stride_order is None:
             alias_input, stride_order = None, alias_input
         if stride_order is not None and alias_input is not None:
             raise TypeError("incompatible function arguments: give either alias_input or stride_order")
         if isinstance(alias_input, Tensor):
             alias_input = alias_input.recorder.uncast(alias_input)
-        super().add_output(
-            self.ops.stride_order(output, stride_order) if stride_order else output, alias_input
-        )
+        if stride_order is not None and (order := sequence(stride_order, "stride_order")):
+            output = self.ops.stride_order(output, order)
+        super().add_output(output, alias_input)
 
     def inputs(self) -> list[int]:
         return [ref.index for ref in self.program.input_positions]

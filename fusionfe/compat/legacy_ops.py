@@ -6,7 +6,7 @@ from typing import Any
 
 from fusionfe.compat import definition
 from fusionfe.records import handles
-from fusionfe.records.arguments import dsl_call, wrap_dim
+from fusionfe.records.arguments import atomic_call, dsl_call, plain_number, wrap_dim
 from fusionfe.records.dtypes import DataType
 from fusionfe.records.program import Ref
 
@@ -115,16 +115,17 @@ class Operators(_Current):
     def squeeze(self, arg: Any, *args: Any, original_shape: Any = None, **kwargs: Any) -> Any:
         if "dim" in kwargs:
             kwargs["dims"] = kwargs.pop("dim")
-        if args and ("dims" in kwargs or (len(args) > 1 and not isinstance(args[1], bool))):
+        if args and ("dims" in kwargs or (len(args) > 1 and not isinstance(plain_number(args[1]), bool))):
             original_shape, args = args[0], args[1:]
         if original_shape is None:
             return super().squeeze(arg, *args, **kwargs)
         return self._squeeze_sized(arg, *args, **kwargs)
 
+    @atomic_call
     def _squeeze_sized(self, arg: Any, dims: Any) -> Any:
         """With an original shape, a dim that was declared as -1 could be squeezed too."""
         self._recorder.tensor(arg)
-        dims = [wrap_dim(dim, arg.ndim) for dim in ([dims] if isinstance(dims, int) else dims)]
+        dims = [wrap_dim(dim, arg.ndim) for dim in ([dims] if isinstance(plain_number(dims), int) else dims)]
         if not all(arg.type.dims[dim].broadcast for dim in dims):
             arg = self.reshape(arg, [1 if dim in dims else size for dim, size in enumerate(arg.shape())])
         return super().squeeze(arg, dims)

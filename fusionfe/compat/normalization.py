@@ -88,7 +88,9 @@ def norm_fusion_forward(
         for running, fresh in ((running_mean, mean), (running_var, corrected)):
             if running is not None:
                 fresh = ops.sum(fresh, [0]) / x.size(0) if NamedAxis.BATCH in stat_axes else fresh
-                fd.add_output(running * (1 - momentum) + fresh * momentum, running.recorder.uncast(running))
+                blended = running * (1 - momentum) + fresh * momentum
+                updated = ops.where(count * x.size(0) > 0, blended, running)  # An empty batch says nothing.
+                fd.add_output(updated, running.recorder.uncast(running))
         var = corrected if unbiased else var
     else:
         var, mean = axes.wide(running_var), axes.wide(running_mean)

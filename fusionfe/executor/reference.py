@@ -4,6 +4,7 @@ It is the oracle for generated kernels, so it shares nothing with ir/, and is ob
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from fusionfe import torch_private
 from fusionfe.executor import philox
 from fusionfe.records.dtypes import compute_dtype, convert_number, convert_tensor, extremes
 from fusionfe.records.elementwise import ELEMENTWISE, evaluate, signature
+from fusionfe.records.inputs import input_behind
 from fusionfe.records.layout import complete_order, dense_strides, memory_order, overlaps_itself, with_strides
 from fusionfe.records.library import LIBRARY, call_library
 from fusionfe.records.ops.factories import RANDOM_OPS
@@ -26,6 +28,10 @@ _VIEWS = (
 )
 _REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin", "var", "var_mean", "welford")
 _KEEPS_ORDER = ("cast", "clone", "segment_set", "flip")
+_DEVICE_FAILURE = re.compile(
+    r"\b(CUDA|HIP|cu[A-Za-z]+|NVRTC|NCCL)( driver| runtime)? error|\b(CU|HIP)[A-Z]+_STATUS_|CUDA_ERROR_"
+    r"|out of memory|allocate memory|bad_alloc|INTERNAL ASSERT FAILED"
+)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -61,7 +67,7 @@ class Evaluator:
             try:
                 self.values.update(zip(record.results, self.compute(record)))
             except (RuntimeError, IndexError) as error:
-                if isinstance(error, (torch.OutOfMemoryError, NotImplementedError)):
+                if isinstance(error, NotImplementedError) or _is_device_failure(error):
                     raise
                 raise self.program.error(record, str(error)) from error
             for ref in refs_in(record.args):
@@ -77,10 +83,14 @@ class Evaluator:
             try:
                 self.write(dest, source)
             except RuntimeError as error:
+                if _is_device_failure(error):
+                    raise
                 raise self.program.error(record, str(error)) from error
         return [outputs[ref] for ref in self.program.outputs]
 
     def output(self, ref: Ref) -> Tensor:
+        if input_behind(self.program, ref) is not None and self.values[ref].device != self.device:
+            return self.values[ref]  # A 0-d CPU tensor comes back on the CPU.
         x = self.load(ref)
         if ref in self.program.input_positions:
             return x
@@ -286,6 +296,12 @@ class Evaluator:
         if wrong.numel():
             raise RuntimeError(f"index {wrong[0].item()} is out of range for a dim of size {x.shape[dim]}")
         return _bits(x).gather(dim, index).view(x.dtype)
+
+
+def _is_device_failure(error: Exception) -> bool:
+    """Memory, the driver or a vendor's library failed. For most of those torch has no class, only words."""
+    is_typed = isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError))
+    return is_typed or _DEVICE_FAILURE.search(str(error)) is not None
 
 
 def _scalar(value: Any, dtype: torch.dtype) -> Tensor:

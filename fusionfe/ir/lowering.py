@@ -22,6 +22,7 @@ from fusionfe.ir.views import VIEWS, common_order, expanded, reduced_order, view
 from fusionfe.records.calls import library_function
 from fusionfe.records.dtypes import Category, category, compute_dtype, real_dtype
 from fusionfe.records.elementwise import ELEMENTWISE, signature
+from fusionfe.records.inputs import input_behind
 from fusionfe.records.layout import memory_order
 from fusionfe.records.library import LIBRARY
 from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in
@@ -109,6 +110,9 @@ class _Lowering:
     def _output(self, ref: Ref, dests: Sequence[Value], updated: set[int | None]) -> Value:
         """`add_output` writes this value into `dests`, and any values into the regions `updated`."""
         value, dtype = self.values[ref], self.program.type_of(ref).dtype
+        slot = input_behind(self.program, ref)
+        if slot is not None and self.arguments[slot] is None:  # A 0-d CPU tensor comes back on the CPU.
+            return fresh(Argument(dtype, value.layout, slot, slot, dtype.itemsize), dtype, value.layout)
         if ref in self.program.input_positions and value.storage.dtype == dtype:
             return value
         for dest in dests:

@@ -1,11 +1,11 @@
 """Checks of the plain Python arguments of DSL calls, and the wording of their errors."""
 
+import decimal
 import functools
 import numbers
-import operator
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy
@@ -16,8 +16,13 @@ from fusionfe.records.program import SCALAR_TYPES, Const, Origin, describe_origi
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_BOOL, _INT, _DOUBLE, _COMPLEX = (
-    SCALAR_TYPES[member] for member in (DataType.Bool, DataType.Int, DataType.Double, DataType.ComplexDouble)
+_BOOL, _INT, _UINT = SCALAR_TYPES[DataType.Bool], SCALAR_TYPES[DataType.Int], SCALAR_TYPES[DataType.UInt64]
+_DOUBLE, _COMPLEX = SCALAR_TYPES[DataType.Double], SCALAR_TYPES[DataType.ComplexDouble]
+_NUMBER_TYPES: tuple[tuple[Any, type], ...] = (
+    ((bool, numpy.bool_), bool),
+    (numbers.Integral, int),
+    ((numbers.Real, decimal.Decimal), float),
+    (numbers.Complex, complex),
 )
 
 
@@ -43,6 +48,23 @@ def dsl_call(method: Method, name: str = "") -> Method:
     return cast(Method, call)
 
 
+def atomic_call(method: Method) -> Method:
+    """`dsl_call` for a method that may make several records. If it raises, none of them stays."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        count = len(self._recorder.records)
+        try:
+            return method(self, *args, **kwargs)
+        except BaseException as error:
+            self._recorder.truncate(count)
+            if isinstance(error, (TypeError, RuntimeError)):
+                _name_call(error, method.__name__)
+            raise
+
+    return cast(Method, call)
+
+
 def _name_call(error: Exception, name: str) -> None:
     reason = str(error)
     if "\n  in " not in reason:  # Else an op that this one is made of has named itself.
@@ -50,11 +72,18 @@ def _name_call(error: Exception, name: str) -> None:
         error.args = (f"{prefix}{reason}\n  in {name}() at {describe_origin(user_origin(3))}",)
 
 
+def plain_number(value: Any) -> Any:
+    """A bool, int, float or complex for a number of any of Python's or numpy's types. All else stays."""
+    if isinstance(value, numpy.ndarray) and not value.ndim:
+        value = value[()]
+    return next((plain(value) for types, plain in _NUMBER_TYPES if isinstance(value, types)), value)
+
+
 def integer(value: Any, what: str) -> int:
     if type(value) is not int:
-        if not isinstance(value, numbers.Integral):
+        if not isinstance(plain_number(value), int):
             raise TypeError(f"{what} must be an integer, got {value!r}")
-        value = operator.index(value)
+        value = int(value)
     if not -(2**63) <= value < 2**63:
         raise TypeError(f"{what} must fit in 64 bits, got {value}")
     return value
@@ -63,7 +92,7 @@ def integer(value: Any, what: str) -> int:
 def flag(value: Any, what: str) -> bool:
     if value is True or value is False:
         return value
-    if not (isinstance(value, (int, numpy.bool_)) and value in (0, 1)):
+    if not (isinstance(plain_number(value), int) and value in (0, 1)):
         raise TypeError(f"{what} must be a bool, got {value!r}")
     return bool(value)
 
@@ -71,6 +100,8 @@ def flag(value: Any, what: str) -> bool:
 def sequence(values: Any, what: str) -> Sequence[Any]:
     if isinstance(values, (list, tuple, range)):
         return values
+    if isinstance(values, (Sequence, Iterator)) and not isinstance(values, (str, bytes)):
+        return list(values)
     if isinstance(values, numpy.ndarray) and values.ndim == 1:
         return values.tolist()
     raise TypeError(f"{what} must be a list or a tuple, got {values!r}")
@@ -92,7 +123,8 @@ def wrap_dim(dim: Any, rank: int, context: str = "") -> int:
 
 
 def wrap_dims(dims: Any, rank: int, context: str = "") -> tuple[int, ...]:
-    wrapped = tuple([wrap_dim(dim, rank, context) for dim in sequence(dims, "dims")])
+    dims = sequence(dims, "dims")
+    wrapped = tuple([wrap_dim(dim, rank, context) for dim in dims])
     if len(set(wrapped)) != len(wrapped):
         raise RuntimeError(f"dims must be unique, got duplicated entries in {list(dims)}")
     return wrapped
@@ -109,15 +141,17 @@ def check_sizes(sizes: Sequence[Any], least: int = -1) -> None:
 
 
 def constant(value: Any) -> Const:
-    """A Python number with the dtype that its type implies."""
-    if isinstance(value, float):
-        return Const(float(value), _DOUBLE)
-    if isinstance(value, bool):
+    """A number with the dtype that its type implies. As in torch, integers from 2**63 on are unsigned."""
+    if type(value) is float:
+        return Const(value, _DOUBLE)
+    if type(value) is int:
+        if not -(2**63) <= value < 2**64:
+            raise TypeError(f"a constant must fit in 64 bits, got {value}")
+        return Const(value, _INT if value < 2**63 else _UINT)
+    if type(value) is bool:
         return Const(value, _BOOL)
-    if isinstance(value, (int, numbers.Integral)):
-        return Const(integer(value, "a constant"), _INT)
-    if isinstance(value, numbers.Real):
-        return Const(float(value), _DOUBLE)
-    if isinstance(value, numbers.Complex):
-        return Const(complex(value), _COMPLEX)
-    raise TypeError(f"expected a value of this definition or a number, got {type(value).__name__}")
+    if type(value) is complex:
+        return Const(value, _COMPLEX)
+    if (number := plain_number(value)) is value:
+        raise TypeError(f"expected a value of this definition or a number, got {type(value).__name__}")
+    return constant(number)

@@ -257,7 +257,7 @@ for _name, _function in list(vars(ElementwiseOps).items()):
         setattr(ElementwiseOps, _name, dsl_call(_function))
 
 
-def _signature(name: str, types: Sequence[Type]) -> Signature:
+def signature_for(name: str, types: Sequence[Type]) -> Signature:
     op = ELEMENTWISE[name]
     voters = types[: op.arity - op.scalars]
     if any(type.is_tensor for type in types[len(voters) :]):
@@ -289,7 +289,7 @@ def _signature(name: str, types: Sequence[Type]) -> Signature:
 
 @functools.lru_cache(maxsize=4096)
 def result_type(name: str, types: tuple[Type, ...]) -> Type:
-    dtype = _signature(name, types).result
+    dtype = signature_for(name, types).result
     return Type(
         dtype,
         broadcast_dims([type.dims for type in types]),
@@ -300,7 +300,7 @@ def result_type(name: str, types: tuple[Type, ...]) -> Type:
 
 def signature(program: Program, record: Record) -> Signature:
     """The dtypes of an element-wise record, all of whose args are operands."""
-    return _signature(record.op, [program.type_of(arg) for arg in record.args])
+    return signature_for(record.op, [program.type_of(arg) for arg in record.args])
 
 
 def cuda_expression(name: str, compute: torch.dtype) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fusionfe.records.arguments import dsl_call
+from fusionfe.records.arguments import dsl_call, plain_number
 from fusionfe.records.dtypes import DataType, Number
 from fusionfe.records.program import Operand, Ref, Type
 
@@ -29,10 +29,12 @@ class Val:
     """A tensor or a scalar of a definition.
 
     Python's operators record ops. As in nvFuser, `/` is `div` and `%` is `mod`, which truncate integers,
-    and `==` tells whether two handles stand for one value.
+    and `==` tells whether two handles stand for one value. Python can branch on a comparison only if it is
+    of constants and fixed sizes.
     """
 
     __slots__ = ("operand", "recorder", "type")
+    __array_ufunc__ = None  # So that `numpy.float32(1) < x` is left to x.
 
     def __init__(self, recorder: Recorder, operand: Operand, type: Type) -> None:
         self.recorder = recorder
@@ -44,6 +46,9 @@ class Val:
 
     def __hash__(self) -> int:
         return id(self.operand)
+
+    def __bool__(self) -> bool:
+        return self.recorder.truth(self)
 
     def dtype(self) -> DataType:
         return self.type.data_type
@@ -75,6 +80,15 @@ class Scalar(Val):
     """A constant, a scalar input, a size, or arithmetic on those."""
 
     __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        """Scalars whose values are known, such as fixed sizes, compare as those numbers do."""
+        if super().__eq__(other):
+            return True
+        number = other.recorder.known_value(other) if isinstance(other, Scalar) else plain_number(other)
+        return isinstance(number, Number) and self.recorder.known_value(self) == number
+
+    __hash__ = Val.__hash__
 
     def __repr__(self) -> str:
         value = f"s{self.operand.index}" if isinstance(self.operand, Ref) else repr(self.operand.value)

@@ -1,18 +1,21 @@
 """Checks the arguments of `execute` against the inputs that a program declares."""
 
 import copy
+import functools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
+from fusionfe.records.arguments import plain_number
 from fusionfe.records.dtypes import Category, category
 from fusionfe.records.layout import memory_order
 from fusionfe.records.program import Program, Record, Ref, Type, refs_in
 
+_READY = (torch.Tensor, numbers.Complex)  # Executors take these as they are.
 _CATEGORIES = (bool, numbers.Integral, numbers.Real, numbers.Complex)
-_VECTORS = frozenset((list, tuple, torch.Size))
 
 
 def flatten_inputs(inputs: Iterable[Any]) -> Sequence[Any]:
@@ -21,9 +24,21 @@ def flatten_inputs(inputs: Iterable[Any]) -> Sequence[Any]:
         if isinstance(inputs, torch.Tensor):
             raise TypeError("incompatible function arguments: execute takes a list of inputs, got a tensor")
         inputs = list(inputs)
-    if _VECTORS.isdisjoint(map(type, inputs)):
+    if all(map(_is_ready, map(type, inputs))):
         return inputs
-    return [x for arg in inputs for x in (arg if type(arg) in _VECTORS else (arg,))]
+    flat = [x for arg in inputs for x in (arg if is_vector(arg) else (arg,))]
+    return [x if isinstance(x, _READY) else plain_number(x) for x in flat]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_ready(cls: type) -> bool:
+    return issubclass(cls, _READY)
+
+
+def is_vector(x: Any) -> bool:
+    if isinstance(x, numpy.ndarray):
+        return x.ndim == 1 and x.dtype.kind in "iu"
+    return isinstance(x, Sequence) and not isinstance(x, (str, bytes, Outline))
 
 
 def copies_of(inputs: Sequence[Any]) -> list[Any]:
@@ -83,7 +98,8 @@ def _scalar_problem(type: Type, x: Any) -> str | None:
     if found > category(type.dtype):
         return f"to be a scalar of {type.data_type}: {x!r} is not compatible with the expected data type"
     least = 0 if type.dtype is torch.uint64 else -(2**63)
-    if found is Category.INTEGER and not least <= x < least + 2**64:
+    end = least + 2**64 if category(type.dtype) is Category.INTEGER else 2**64
+    if found is Category.INTEGER and not least <= int(x) < end:
         return f"to fit in 64 bits, but got {x}"
     return None
 
@@ -154,11 +170,20 @@ def host_values(program: Program, cpu_inputs: Iterable[Ref]) -> set[Ref]:
     return on_host
 
 
+def input_behind(program: Program, value: Ref) -> int | None:
+    """The position of the input that the value is, or is a `set` of."""
+    while program.producer(value).op == "set" and isinstance(program.producer(value).args[0], Ref):
+        value = program.producer(value).args[0]
+    return program.input_positions.get(value)
+
+
 def _check_host_values(program: Program, on_host: set[Ref], device: torch.device) -> None:
-    """Beside tensors on a GPU, 0-d CPU tensors can only be read, like scalars."""
+    """Beside tensors on a GPU, 0-d CPU tensors can only be read, like scalars, or be returned as they are."""
     for record in program.records:
         if record.op in ("add_output", "copy_to"):
             first, second = record.args
+            if second is None and input_behind(program, first) is not None:
+                continue
             if (first if record.op == "copy_to" else second or first) in on_host:
                 reason = f"a value computed from CPU tensors alone cannot be returned or written on {device}"
                 raise program.error(record, reason)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fusionfe.records.arguments import constant
-from fusionfe.records.dtypes import DataType, Number
+from fusionfe.records.arguments import constant, plain_number
+from fusionfe.records.dtypes import Number
 from fusionfe.records.ops import Operators
 from fusionfe.records.program import Const, Program, Record, Ref
 from fusionfe.torch_private import is_op_overload
@@ -24,6 +24,7 @@ def format_program(program: Program, name: str = "nvfuser_fusion", printer: "Pri
 
 
 def format_number(value: Number) -> str:
+    value = plain_number(value)
     if isinstance(value, complex):
         return f"complex({format_number(value.real)}, {format_number(value.imag)})"
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
@@ -85,7 +86,7 @@ class Printer:
         if isinstance(arg, Ref):
             return self.names[arg]
         if isinstance(arg, Const):
-            if arg.type.data_type is not DataType.UInt64 and constant(arg.value) == arg:
+            if constant(arg.value) == arg:
                 return self._text(arg.value)
             return f"fd.define_scalar({self._text(arg.value)}, dtype={arg.type.data_type})"
         if isinstance(arg, tuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fusionfe.records.dtypes import category, complex_dtype, wider
+from fusionfe.records.dtypes import Category, category, complex_dtype, wider
 from fusionfe.records.program import ONE, Dim, Type
 
 
@@ -17,7 +17,10 @@ def promote(types: Sequence[Type]) -> torch.dtype:
     tiers: dict[int, torch.dtype] = {}
     for type in types:
         tier = 2 if type.dims or type.is_reduced else int(type.is_tensor)
-        tiers[tier] = wider(tiers.get(tier, type.dtype), type.dtype)
+        pair = tiers.get(tier, type.dtype), type.dtype
+        # Among integer scalars UInt64 wins, as in C, so that a constant from 2**63 on can meet any of them.
+        is_unsigned = not tier and torch.uint64 in pair and max(map(category, pair)) is Category.INTEGER
+        tiers[tier] = torch.uint64 if is_unsigned else wider(*pair)
     result, *higher_tiers = (tiers[tier] for tier in sorted(tiers))
     for dtype in higher_tiers:
         if category(dtype) >= category(result):

@@ -3,14 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from fusionfe.records.arguments import constant, integer, sequence, user_origin, wrap_dim
-from fusionfe.records.dtypes import Category, DataType, category, extremes
+from fusionfe.records.dtypes import Category, DataType, Number, category, extremes
 from fusionfe.records.elementwise import result_type
 from fusionfe.records.handles import Scalar, Tensor, Val
-from fusionfe.records.program import SCALAR_TYPES, Const, Operand, Record, Ref, Size, Type, ref
+from fusionfe.records.program import (
+    SCALAR_TYPES,
+    Const,
+    Operand,
+    Record,
+    Ref,
+    Size,
+    Type,
+    describe_origin,
+    ref,
+    refs_in,
+)
 from fusionfe.records.promotion import check_fits
+from fusionfe.records.scalars import scalar_value
 
 _INDEX = SCALAR_TYPES[DataType.Index]
+_REARRANGING = ("set", "broadcast", "broadcast_in_dim", "expand", "reshape", "permute", "squeeze", "slice")
+_INTEGER_TESTS = ("mod", "fmod", "remainder", "bitwise_and")  # `if size % 2:` is never a test for None.
 _FINISHED = "Attempting to add to a completed definition!"
 
 
@@ -45,6 +61,14 @@ class Recorder:
         self.records.append(record)
         self._producers += [record] * len(types)
         return handles
+
+    def truncate(self, count: int) -> None:
+        """Forgets all but the first `count` records."""
+        while len(self.records) > count:
+            record = self.records.pop()
+            del self._producers[len(self._producers) - len(record.results) :]
+            if record.op == "add_output":
+                self._updated.discard(record.args[1])
 
     def handle(self, operand: Operand) -> Any:
         if isinstance(operand, Const):
@@ -82,6 +106,56 @@ class Recorder:
     def uncast(self, x: Tensor) -> Tensor:
         """What `x` is a cast of, or else `x`."""
         return self.first_operand(x) if self.producer(x).op == "cast" else x
+
+    # What Python may ask of a handle
+
+    def known_value(self, x: Scalar) -> Number | None:
+        """The value of a scalar that follows from constants and fixed sizes alone."""
+        known: dict[Operand, Any] = {}
+
+        def value_of(operand: Operand) -> Any:
+            return operand.value if isinstance(operand, Const) else known.get(operand)
+
+        pending = [x.operand]
+        while pending:
+            operand = pending[-1]
+            if isinstance(operand, Ref) and operand not in known:
+                record = self._producers[operand.index]
+                if record.op == "define_scalar":
+                    return None
+                if record.op in ("shape", "size"):
+                    dim = record.args[1] if record.op == "size" else record.results.index(operand)
+                    known[operand] = self.handle(record.args[0]).type.dims[dim].size
+                    if known[operand] == -1:
+                        return None
+                elif missing := [ref for ref in refs_in(record.args) if ref not in known]:
+                    pending += missing
+                    continue
+                else:
+                    known[operand] = scalar_value(record, value_of, lambda x: self.handle(x).type)
+            pending.pop()
+        return value_of(x.operand)
+
+    def truth(self, x: Val) -> bool:
+        """A condition gives its value, or raises if that is not known. Any other handle is true."""
+        is_bool = x.type.dtype is torch.bool
+        if isinstance(x, Tensor):
+            while is_bool and self.producer(x).op in _REARRANGING:
+                x = self.first_operand(x)
+            if not is_bool or self.producer(x).op == "define_tensor":
+                return True
+        elif isinstance(x.operand, Const):
+            return not is_bool or bool(x.operand.value)
+        elif isinstance(x, Scalar):
+            if (value := self.known_value(x)) is not None:
+                return bool(value)
+            if not is_bool and self._producers[x.operand.index].op not in _INTEGER_TESTS:
+                return True
+        raise TypeError(
+            f"Python cannot branch on {x!r}, whose value is known only when the definition runs. Choose with "
+            f"ops.where(condition, a, b), or test for a missing value with `is None`\n"
+            f"  in a condition at {describe_origin(user_origin(2))}"
+        )
 
     # Arguments
 

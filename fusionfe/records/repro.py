@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fusionfe.records.arguments import constant
+from fusionfe.records.inputs import is_vector
 from fusionfe.records.printing import format_number
 from fusionfe.torch_private import fake_mode_of
 
@@ -24,10 +24,10 @@ def repro_script(function: str, module: str, inputs: Sequence[Any] | None) -> st
 
 
 def _input(x: Any) -> str:
-    if isinstance(x, (list, tuple)):
+    if is_vector(x):
         return f"[{', '.join(map(_input, x))}]"
     if not isinstance(x, torch.Tensor):
-        return format_number(x if type(x) is int else constant(x).value)
+        return format_number(x)
     shape, strides = tuple(x.shape), x.stride()
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if x.numel() else 0
     is_plain = strides == torch.empty(shape, device="meta").stride()

@@ -6,15 +6,14 @@ error or to evaluate a scalar op that has no symbolic form.
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
-import torch
-
-from fusionfe.records.dtypes import Category, category, convert_number, convert_tensor
-from fusionfe.records.elementwise import ELEMENTWISE, evaluate, signature
+from fusionfe.records.dtypes import Category, category, convert_number
+from fusionfe.records.elementwise import ELEMENTWISE
 from fusionfe.records.program import Const, Operand, Program, Record, Ref, Size, refs_in
+from fusionfe.records.scalars import scalar_value
 
 Extent = Any  # An int, or a symbolic one.
 Shape = tuple[Extent, ...]
@@ -71,24 +70,6 @@ def _match(sizes: Sequence[tuple[Extent, bool]]) -> Extent:
             hint = "; only a dim that is declared as 1 broadcasts" if size == 1 or result == 1 else ""
             raise RuntimeError(f"sizes {int(result)} and {int(size)} do not match{hint}")
     return result
-
-
-# Integer ops that stay symbolic. The divisions do for a non-negative dividend and a positive divisor.
-_ARITHMETIC: dict[str, Callable[..., Extent]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "maximum": max,
-    "minimum": min,
-}
-_DIVISIONS = {
-    "floordiv": operator.floordiv,
-    "remainder": operator.mod,
-    "div": operator.floordiv,
-    "mod": operator.mod,
-    "fmod": operator.mod,
-}
 
 
 class Shapes:
@@ -150,27 +131,10 @@ class Shapes:
             return self.of(record.args[0])[record.args[1]]
         if op == "define_scalar":
             value = self._input_value(self._program.input_positions[scalar])
-            return value if category(dtype) is Category.INTEGER else convert_number(value, dtype)
-
-        operands = record.args[:1] if op == "cast" else record.args
-        args = [self.value(operand) for operand in operands]
-        dtypes = [self._program.type_of(operand).dtype for operand in operands]
-        if op == "set":
-            return args[0]
-        if dtype in (torch.int32, torch.int64) and all(category(d) is Category.INTEGER for d in dtypes):
-            if op == "cast":
-                return args[0]
-            if op in _ARITHMETIC:
-                return _ARITHMETIC[op](*args)
-            if op in _DIVISIONS and args[1] > 0 and (op in ("floordiv", "remainder") or args[0] >= 0):
-                return _DIVISIONS[op](*args)
-        numbers = [
-            convert_number(int(x), d) if category(d) is Category.INTEGER else x for x, d in zip(args, dtypes)
-        ]
-        tensors = [torch.tensor(x, dtype=d, device="cpu") for x, d in zip(numbers, dtypes)]
-        if op == "cast":
-            return convert_tensor(tensors[0], dtype).item()
-        return evaluate(op, signature(self._program, record), tensors).item()
+            if category(dtype) is not Category.INTEGER:
+                return convert_number(value, dtype)
+            return int(value) if isinstance(value, Integral) else value  # numpy's own would wrap early.
+        return scalar_value(record, self.value, self._program.type_of)
 
     def _apply_rule(self, record: Record) -> Sequence[Shape]:
         """A rule gives a list of shapes, or one shape for all results."""

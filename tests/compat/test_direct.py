@@ -5,6 +5,7 @@ import unittest
 import pytest
 import torch
 
+import fusionfe
 from fusionfe import DataType
 from tests.dsl.test_programs import PROGRAMS, flatten
 from tests.samples import assert_same
@@ -149,3 +150,28 @@ def test_pytorch_utils(direct):
     assert hungry(["once"]) == "done"
     with pytest.raises(unittest.SkipTest):
         hungry(["once", "twice"])
+
+
+@pytest.mark.parametrize("option", ["bias", "mask"])
+@pytest.mark.parametrize("is_permuted", [False, True], ids=["declared", "permuted"])
+def test_attention_with_a_bias_or_mask_keeps_the_querys_stride_order(direct, device, option, is_permuted):
+    q = torch.randn(2, 5, 3, 8, device=device).transpose(1, 2)
+    extra = torch.randn(2, 3, 5, 5, device=device)
+    inputs = [q.transpose(1, 2) if is_permuted else q, extra if option == "bias" else extra > -2]
+
+    def define(fd):
+        x, y = map(fd.from_pytorch, inputs)
+        x = fd.ops.permute(x * 1.0, [0, 2, 1, 3]) if is_permuted else x
+        fd.add_output(fd.ops.sdpfa_fwd(x, x, x, **{option: y})[0])
+
+    with direct.FusionDefinition() as theirs, fusionfe.FusionDefinition() as ours:
+        define(theirs), define(ours)
+    (got,), (row_major,) = theirs.execute(inputs), ours.execute(inputs)
+    assert got.stride() == q.stride() and row_major.is_contiguous()
+    torch.testing.assert_close(got, torch.nn.functional.scaled_dot_product_attention(q, q, q, inputs[1]))
+
+    scope = {"FusionDefinition": direct.FusionDefinition, "DataType": fusionfe.DataType}
+    exec(repr(theirs), scope)
+    with direct.FusionDefinition() as again:
+        scope["nvfuser_fusion"](again)
+    assert again.program == theirs.program

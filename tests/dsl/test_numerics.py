@@ -68,3 +68,11 @@ def test_zero_constants_keep_their_sign(device, check, fused):
         return torch.tensor([0.0, -0.0, 3.0, -3.0, INF, NAN], device=device)
 
     check(fused(define), lambda x: (x * 0.0, x * -0.0, x + 0.0, -x), make, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_complex_sigmoid_of_huge_and_infinite_parts(device, fused, dtype):
+    parts = torch.tensor([0.0, 2.0, -1.0, 501.0, -501.0, 1e20, -1e20, torch.inf, -torch.inf, torch.nan])
+    z = torch.view_as_complex(torch.cartesian_prod(parts, parts)).to(device, dtype)
+    (got,) = fused(lambda fd, x: fd.add_output(fd.ops.sigmoid(x)))(z)
+    torch.testing.assert_close(got, z.sigmoid(), equal_nan=True)

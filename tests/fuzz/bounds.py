@@ -234,6 +234,8 @@ def _elementwise(op, dtypes, operands, result):
             unknown = unknown | (wide(values[_JUMPS_AT_ZERO[op]]).abs() <= bounds[_JUMPS_AT_ZERO[op]])
         if dtypes.compute.is_complex:
             unknown = unknown | ~sum(map(wide, values)).isfinite()
+            if op == "sigmoid":  # On overflow, torch gives NaN on the CPU and 0 on a GPU.
+                unknown = unknown | result.isnan()
         if result.dtype is not torch.bool:
             gap = _unrounded(gap, result).where(gap > 0, 0) + _own_error(
                 op, values, inexact, result, gap, dtypes

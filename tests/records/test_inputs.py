@@ -36,3 +36,29 @@ def test_cpu_tensor_is_only_read(define):
     with pytest.raises(RuntimeError, match="CPU tensors alone"):
         check_inputs(program(define), INPUTS)
     assert check_inputs(program(define), [torch.ones(3), torch.ones(())]) == torch.device("cpu")
+
+
+def returning_the_cpu_input():
+    with FusionDefinition() as fd:
+        x, host = fd.define_tensor([-1]), fd.define_tensor([], is_cpu=True)
+        for output in (x * host, host, fd.ops.set(host)):
+            fd.add_output(output)
+    return fd
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [("meta", "reference"), ("cuda", "reference"), ("cuda", "cuda")]
+)
+def test_a_returned_cpu_tensor_comes_back_on_the_cpu(device, backend):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    fd = returning_the_cpu_input()
+    for host in torch.tensor([2.0, 3.0, 4.0]):
+        scaled, *others = fd.execute([torch.ones(3, device=device), host], backend)
+        assert scaled.device.type == device
+        assert [(x.device.type, x.data_ptr()) for x in others] == [("cpu", host.data_ptr())] * 2
+
+
+def test_a_returned_cpu_tensor_costs_no_kernel():
+    report = returning_the_cpu_input().explain(INPUTS)
+    assert (len(report.kernels), report.nbytes) == (1, 2 * 3 * 4)

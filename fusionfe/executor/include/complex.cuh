@@ -73,6 +73,15 @@ template <class T> DEV Complex<T> expm1(Complex<T> z) {
   return {expm1(z.re) * cos(z.im) - 2 * half_sine * half_sine, exp(z.re) * sin(z.im)};
 }
 
+// Where exp(-z) overflows, torch's CUDA kernel gives 0. Its CPU kernel, which the emulator follows, may give NaN.
+template <class T> DEV Complex<T> sigmoid(Complex<T> z) {
+  const Complex<T> divisor = T(1) + exp(-z);
+#ifdef __CUDA_ARCH__
+  if (is_inf(divisor)) return T(0);
+#endif
+  return reciprocal(divisor);
+}
+
 template <class T> DEV Complex<T> log(Complex<T> z) {
   const T size = fabs(z);
   return {is_inf(size) ? log(fabs(z * T(0.5))) + T(0.6931471805599453) : log(size), atan2(z.im, z.re)};

@@ -3,7 +3,7 @@
 import cmath
 from collections.abc import Sequence
 
-from fusionfe.records.arguments import check_sizes, dsl_call
+from fusionfe.records.arguments import atomic_call, check_sizes
 from fusionfe.records.dtypes import TORCH_DTYPES, Category, DataType, category, to_data_type
 from fusionfe.records.handles import ScalarLike, SizeLike, Tensor
 from fusionfe.records.ops.views import ViewOps, made_dim
@@ -18,14 +18,14 @@ def _tensor_type(sizes: Sequence[Size], dtype: DataType) -> Type:
 
 
 class FactoryOps(ViewOps):
-    @dsl_call
+    @atomic_call
     def full(self, shape: Sequence[SizeLike], fill_value: ScalarLike, dtype: DataType) -> Tensor:
         """A tensor of `fill_value` cast to `dtype`."""
         sizes, dtype = self._recorder.sizes(shape, "shape"), to_data_type(dtype)
         value = self._recorder.scalar(fill_value, "fill_value").operand
         return self._recorder.record("full", (sizes, value, dtype), _tensor_type(sizes, dtype))
 
-    @dsl_call
+    @atomic_call
     def iota(
         self,
         length: SizeLike,
@@ -71,7 +71,7 @@ class FactoryOps(ViewOps):
         args = (*parameters, sizes, *([x.operand for x in state] or (None, None)), dtype)
         return recorder.record(op, args, _tensor_type(sizes, dtype))
 
-    @dsl_call
+    @atomic_call
     def uniform(
         self,
         minval: ScalarLike,
@@ -85,7 +85,7 @@ class FactoryOps(ViewOps):
         """Random values in [minval, maxval). Without a seed and an offset they follow torch's generator."""
         return self._random("uniform", minval, maxval, shape, rng_seed, rng_offset, dtype)
 
-    @dsl_call
+    @atomic_call
     def normal(
         self,
         mean: ScalarLike,
@@ -99,14 +99,14 @@ class FactoryOps(ViewOps):
         """Normally distributed values. Without a seed and an offset they follow torch's generator."""
         return self._random("normal", mean, std, shape, rng_seed, rng_offset, dtype)
 
-    @dsl_call
+    @atomic_call
     def rand_like(
         self, arg: Tensor, *, rng_seed: SizeLike | None = None, rng_offset: SizeLike | None = None
     ) -> Tensor:
         """`uniform` in [0, 1) with the shape and dtype of `arg`."""
         return self._random("uniform", 0.0, 1.0, self._recorder.shape(arg), rng_seed, rng_offset, arg.dtype())
 
-    @dsl_call
+    @atomic_call
     def randn_like(
         self, arg: Tensor, *, rng_seed: SizeLike | None = None, rng_offset: SizeLike | None = None
     ) -> Tensor:

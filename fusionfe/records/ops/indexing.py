@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fusionfe.records.arguments import dsl_call, flag, sequence, wrap_dim, wrap_dims
+from fusionfe.records.arguments import atomic_call, flag, sequence, wrap_dim, wrap_dims
 from fusionfe.records.dtypes import Category, DataType, category, convert_number
 from fusionfe.records.handles import ScalarLike, SizeLike, Tensor
 from fusionfe.records.ops.reductions import ReductionOps
@@ -18,7 +18,7 @@ def check_index(index: Tensor) -> None:
 
 
 class IndexingOps(ReductionOps):
-    @dsl_call
+    @atomic_call
     def pad(self, arg: Tensor, pad_widths: Sequence[SizeLike], value: ScalarLike | None = None) -> Tensor:
         """Pads with `value`, or zero. Widths are (before, after) from the last dim back; negatives crop."""
         x, widths = self._recorder.tensor(arg), self._recorder.sizes(pad_widths, "pad_widths")
@@ -45,10 +45,11 @@ class IndexingOps(ReductionOps):
                 dims[-i] = Dim.made(-1)
         return self._recorder.record("pad", (x, widths, fill.operand), arg.type.with_dims(dims))
 
-    @dsl_call
+    @atomic_call
     def cat(self, tensors: Sequence[Tensor], dim: int = 0, manual_padding: bool = False) -> Tensor:
         """Joins tensors of one dtype. With `manual_padding` they are `pad` results of the final size."""
-        operands = tuple(self._recorder.tensor(x, "each entry") for x in sequence(tensors, "tensors"))
+        tensors = sequence(tensors, "tensors")
+        operands = tuple(self._recorder.tensor(x, "each entry") for x in tensors)
         if not operands:
             raise RuntimeError("Attempting to concatenate an empty list of tensors")
         first = tensors[0]
@@ -79,14 +80,14 @@ class IndexingOps(ReductionOps):
             raise RuntimeError(f"with manual_padding, each tensor must be the result of a pad of dim {dim}")
         return self._recorder.first_operand(x)
 
-    @dsl_call
+    @atomic_call
     def flip(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
         """A copy with `dims` reversed."""
         x = self._recorder.tensor(arg)
         flipped = tuple(sorted(wrap_dims(dims, arg.ndim or 1))) if arg.ndim else ()
         return self._recorder.record("flip", (x, flipped), arg.type.dense())
 
-    @dsl_call
+    @atomic_call
     def triu(self, arg: Tensor, diagonal: SizeLike = 0) -> Tensor:
         """Zeroes what lies below `diagonal` in the last two dims."""
         x = self._recorder.tensor(arg)
@@ -95,7 +96,7 @@ class IndexingOps(ReductionOps):
         diagonal_entry = self._recorder.size_entry(diagonal, "diagonal")
         return self._recorder.record("triu", (x, diagonal_entry), arg.type.dense())
 
-    @dsl_call
+    @atomic_call
     def index_select(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
         """The slices of `dim` at `index`, which has at most one dim of a size other than 1."""
         self._recorder.tensor(arg)
@@ -111,7 +112,7 @@ class IndexingOps(ReductionOps):
         dims[dim] = index.type.dims[0] if index.ndim else ONE
         return self._recorder.record("index_select", (*operands, dim), arg.type.with_dims(dims).dense())
 
-    @dsl_call
+    @atomic_call
     def select(self, arg: Tensor, index: SizeLike | Tensor, dim: int) -> Tensor:
         """`arg` at `index` of `dim`, without that dim. It is a view, unless `index` is a 0-d tensor."""
         x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim)
@@ -130,14 +131,14 @@ class IndexingOps(ReductionOps):
         check_index(index)
         return index
 
-    @dsl_call
+    @atomic_call
     def gather(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
         """As `torch.gather`: the result has the shape of `index`."""
         index, dim = self._gather_index(arg, index), wrap_dim(dim, arg.ndim)
         type = arg.type.with_dims(index.type.dims).dense()
         return self._recorder.record("gather", (arg.operand, index.operand, dim), type)
 
-    @dsl_call
+    @atomic_call
     def take_along_axis(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
         """As `gather`, but the other dims of `arg` and `index` match or broadcast."""
         index, dim = self._gather_index(arg, index), wrap_dim(dim, arg.ndim)
@@ -145,7 +146,7 @@ class IndexingOps(ReductionOps):
         type = arg.type.with_dims(pair[1] if i == dim else match_dims(pair) for i, pair in pairs).dense()
         return self._recorder.record("take_along_axis", (arg.operand, index.operand, dim), type)
 
-    @dsl_call
+    @atomic_call
     def embedding_fwd(
         self,
         input: Tensor,

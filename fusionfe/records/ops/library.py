@@ -4,9 +4,19 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 
-from fusionfe.records.arguments import check_sizes, constant, dsl_call, flag, integer, sequence, wrap_dim
+from fusionfe.records.arguments import (
+    atomic_call,
+    check_sizes,
+    constant,
+    flag,
+    integer,
+    plain_number,
+    sequence,
+    wrap_dim,
+)
 from fusionfe.records.dtypes import TORCH_DTYPES, to_data_type
 from fusionfe.records.handles import ScalarLike, SizeLike, Tensor, Val, Value
 from fusionfe.records.ops.indexing import check_index
@@ -35,27 +45,27 @@ class LibraryOps(ViewOps):
         args = (x, wrap_dim(dim, arg.ndim), self._recorder.optional_scalar(init, "init"))
         return self._recorder.record(op, args, arg.type.dense())
 
-    @dsl_call
+    @atomic_call
     def cumsum(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
         """Running sums along `dim`, from `init`, in the dtype of `arg`."""
         return self._scan("cumsum", arg, dim, init)
 
-    @dsl_call
+    @atomic_call
     def cumprod(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
         """Running products along `dim`, from `init`, in the dtype of `arg`."""
         return self._scan("cumprod", arg, dim, init)
 
-    @dsl_call
+    @atomic_call
     def cummax(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
         """Running maxima along `dim`, from `init`."""
         return self._scan("cummax", arg, dim, init)
 
-    @dsl_call
+    @atomic_call
     def cummin(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
         """Running minima along `dim`, from `init`."""
         return self._scan("cummin", arg, dim, init)
 
-    @dsl_call
+    @atomic_call
     def argsort(self, arg: Tensor, dim: int, descending: bool = False, stable: bool = False) -> Tensor:
         """The indices that sort `dim`."""
         x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim or 1)
@@ -63,7 +73,7 @@ class LibraryOps(ViewOps):
         args = (x, dim, flag(descending, "descending"), flag(stable, "stable"))
         return self._recorder.record("argsort", args, Type(torch.int64, arg.type.dims).dense())
 
-    @dsl_call
+    @atomic_call
     def topk(
         self, arg: Tensor, k: SizeLike, dim: int = -1, largest: bool = True, sorted: bool = False
     ) -> tuple[Tensor, Tensor]:
@@ -79,7 +89,7 @@ class LibraryOps(ViewOps):
         values, indices = self._recorder.record_many("topk", args, types)
         return values, indices
 
-    @dsl_call
+    @atomic_call
     def scatter(self, arg: Tensor, index: Tensor, src: Value, dim: int) -> Tensor:
         """As `torch.scatter`: a copy of `arg` with `src`, a tensor or a scalar, written at `index`."""
         operands = self._recorder.tensor(arg), self._recorder.tensor(index, "index")
@@ -89,7 +99,7 @@ class LibraryOps(ViewOps):
             raise RuntimeError("the input, index and src must have one rank")
         return self._recorder.record("scatter", (*operands, source.operand, dim), arg.type.dense())
 
-    @dsl_call
+    @atomic_call
     def index_put_accumulate(self, acc: Tensor, index: Tensor, value: Tensor) -> Tensor:
         """A copy of `acc` with the rows of `value` added to its rows at a 1-d `index`."""
         operands = tuple(map(self._recorder.tensor, (acc, index, value)))
@@ -98,7 +108,7 @@ class LibraryOps(ViewOps):
             raise RuntimeError("index must have one dim, and acc and value one rank of at least 1")
         return self._recorder.record("index_put_accumulate", operands, acc.type.dense())
 
-    @dsl_call
+    @atomic_call
     def matmul(self, arg1: Tensor, arg2: Tensor) -> Tensor:
         """As `torch.matmul`, on operands of one dtype, which the result keeps."""
         operands = self._recorder.tensor(arg1), self._recorder.tensor(arg2)
@@ -109,7 +119,7 @@ class LibraryOps(ViewOps):
         dims = broadcast_dims([a[:-2], b[:-2]]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
         return self._recorder.record("matmul", operands, arg1.type.with_dims(dims).dense())
 
-    @dsl_call
+    @atomic_call
     def linear(self, arg1: Tensor, arg2: Tensor, bias: Tensor | None = None) -> Tensor:
         """As `torch.nn.functional.linear`, on operands of one dtype, which the result keeps.
 
@@ -128,7 +138,7 @@ class LibraryOps(ViewOps):
         type = arg1.type.with_dims(arg1.type.dims[:-1] + arg2.type.dims[:1]).dense()
         return recorder.record("linear", operands, type)
 
-    @dsl_call
+    @atomic_call
     def grouped_mm(self, mat1: Tensor, mat2: Tensor, offsets: Tensor, *scales: Any, **options: Any) -> Tensor:
         """One product for each group, where `offsets` holds the groups' ends.
 
@@ -155,7 +165,7 @@ class LibraryOps(ViewOps):
             raise RuntimeError(f"the operands need one rank of at least 4, got {[x.ndim for x in tensors]}")
         return operands
 
-    @dsl_call
+    @atomic_call
     def sdpfa_fwd(
         self,
         query: Tensor,
@@ -188,7 +198,7 @@ class LibraryOps(ViewOps):
         )
         return tuple(recorder.record_many("sdpfa_fwd", tuple(args), types))
 
-    @dsl_call
+    @atomic_call
     def sdpfa_bwd(
         self,
         grad_output: Tensor,
@@ -216,7 +226,7 @@ class LibraryOps(ViewOps):
         )
         return tuple(recorder.record_many("sdpfa_bwd", args, [x.type.dense() for x in (query, key, value)]))
 
-    @dsl_call
+    @atomic_call
     def aten(
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[AtenResult]
     ) -> list[Tensor | None]:
@@ -249,8 +259,9 @@ class LibraryOps(ViewOps):
     def _aten_argument(self, arg: Any) -> Any:
         if isinstance(arg, Val):
             return self._recorder.value(arg).operand
+        arg = arg.tolist() if isinstance(arg, numpy.ndarray) else plain_number(arg)
         if isinstance(arg, (list, tuple, range)):
             return tuple(map(self._aten_argument, arg))
         if arg is None or isinstance(arg, _ATEN_CONSTANTS):
             return arg
-        return integer(arg, "an argument") if type(arg) is int else constant(arg)
+        return constant(arg) if type(arg) is not int or arg >= 2**63 else integer(arg, "an argument")

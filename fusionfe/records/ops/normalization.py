@@ -2,14 +2,14 @@
 
 import functools
 
-from fusionfe.records.arguments import dsl_call, flag
+from fusionfe.records.arguments import atomic_call, flag
 from fusionfe.records.dtypes import DataType
 from fusionfe.records.handles import ScalarLike, Tensor
 from fusionfe.records.ops.reductions import ReductionOps
 
 
 class NormalizationOps(ReductionOps):
-    @dsl_call
+    @atomic_call
     def batch_norm(
         self,
         arg: Tensor,
@@ -25,6 +25,7 @@ class NormalizationOps(ReductionOps):
         """The output, the mean and the inverse standard deviation. The channels are dim 1, or the last.
 
         In training, the running statistics, which must be inputs or casts of inputs, are updated in place.
+        An empty batch leaves them as they are.
         """
         recorder = self._recorder
         recorder.tensor(arg)
@@ -50,7 +51,8 @@ class NormalizationOps(ReductionOps):
         if running_mean is not None and running_var is not None and training:
             count = self.cast(functools.reduce(self.mul, map(arg.size, dims)), DataType.Double)
             for running, fresh in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
-                recorder.update(recorder.uncast(running), running * (1 - momentum) + fresh * momentum)
+                blended = running * (1 - momentum) + fresh * momentum
+                recorder.update(recorder.uncast(running), self.where(count > 0, blended, running))
 
         invstd = self.rsqrt(var + eps)
         out = (arg - self.broadcast(mean, others)) * self.broadcast(invstd, others)

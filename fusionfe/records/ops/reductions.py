@@ -4,10 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy
 import torch
 
-from fusionfe.records.arguments import dsl_call, flag, integer, integers, wrap_dims
+from fusionfe.records.arguments import atomic_call, flag, integer, integers, plain_number, wrap_dims
 from fusionfe.records.dtypes import (
     Category,
     DataType,
@@ -21,8 +20,6 @@ from fusionfe.records.ops.views import ViewOps
 from fusionfe.records.program import ONE, Type
 
 Dims = Sequence[int] | int | None
-
-_INTEGERS = (int, numpy.integer)
 
 
 def check_ordered(x: Tensor) -> None:
@@ -64,8 +61,10 @@ class ReductionOps(ViewOps):
         """The args that name the operand and its dims, `keepdim`, and the result's type in arg's dtype."""
         self._recorder.tensor(arg)
         keepdim = flag(keepdim, "keepdim")
-        listed = range(arg.ndim) if dims is None else [dims] if isinstance(dims, _INTEGERS) else dims
-        dims = integers(listed, "dims")
+        if not isinstance(dims, (list, tuple)):
+            one = plain_number(dims)
+            dims = range(arg.ndim) if dims is None else [one] if isinstance(one, int) else dims
+        dims = integers(dims, "dims")
         if not dims:
             raise RuntimeError("No reduction axis specified")
         if not arg.type.dims:  # As in nvFuser, any dims will do.
@@ -86,7 +85,7 @@ class ReductionOps(ViewOps):
                 type = type._replace(dtype=torch.int64)
         return self._recorder.record(op, (*args, keepdim, dtype), type)
 
-    @dsl_call
+    @atomic_call
     def sum(
         self,
         arg: Tensor,
@@ -99,7 +98,7 @@ class ReductionOps(ViewOps):
         """The sum over `dims`, or over all. `arg` is first cast to `dtype`; Bool and integers to Int."""
         return self._accumulate("sum", arg, _either(dims, dim), keepdim, dtype)
 
-    @dsl_call
+    @atomic_call
     def prod(
         self,
         arg: Tensor,
@@ -123,7 +122,7 @@ class ReductionOps(ViewOps):
             type = type._replace(dtype=torch.int64)
         return self._recorder.record(op, (*args, keepdim), type)
 
-    @dsl_call
+    @atomic_call
     def max(
         self,
         arg: Tensor,
@@ -136,7 +135,7 @@ class ReductionOps(ViewOps):
         """The greatest value over `dims`, or over all. NaN propagates; of no values it is the least one."""
         return self._extreme("max", arg, _either(dims, dim), keepdim, dtype)
 
-    @dsl_call
+    @atomic_call
     def min(
         self,
         arg: Tensor,
@@ -149,24 +148,24 @@ class ReductionOps(ViewOps):
         """The least value over `dims`, or over all. NaN propagates; of no values it is the greatest one."""
         return self._extreme("min", arg, _either(dims, dim), keepdim, dtype)
 
-    @dsl_call
+    @atomic_call
     def argmax(self, arg: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
         """The row-major index within `dims` of the first NaN, or else of the first greatest value."""
         return self._extreme("argmax", arg, dims, keepdim, DataType.Null)
 
-    @dsl_call
+    @atomic_call
     def argmin(self, arg: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
         """The row-major index within `dims` of the first NaN, or else of the first least value."""
         return self._extreme("argmin", arg, dims, keepdim, DataType.Null)
 
-    @dsl_call
+    @atomic_call
     def var(self, arg: Tensor, dims: Dims, correction: int = 1, keepdim: bool = False) -> Tensor:
         """The sum of squared deviations over max(N - correction, 0). At least Float; Double for integers."""
         args, keepdim, type = self._reduction(arg, dims, keepdim)
         type = type._replace(dtype=compute_dtype(_moment_types(type)[0].dtype))
         return self._recorder.record("var", (*args, _correction(correction), keepdim), type)
 
-    @dsl_call
+    @atomic_call
     def var_mean(
         self, arg: Tensor, dims: Dims, correction: int = 1, keepdim: bool = False
     ) -> tuple[Tensor, Tensor]:
@@ -176,7 +175,7 @@ class ReductionOps(ViewOps):
         var, mean = self._recorder.record_many("var_mean", args, _moment_types(type))
         return var, mean
 
-    @dsl_call
+    @atomic_call
     def welford(self, arg: Tensor, dims: Dims) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the sum of squared deviations from it, and the count."""
         args, _, type = self._reduction(arg, dims, False)

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from fusionfe.records.arguments import (
+    atomic_call,
     check_sizes,
-    dsl_call,
     flag,
     integers,
     sequence,
     wrap_dims,
 )
-from fusionfe.records.dtypes import DataType, to_data_type
+from fusionfe.records.dtypes import DataType, convert_number, to_data_type
 from fusionfe.records.elementwise import ElementwiseOps
 from fusionfe.records.handles import Scalar, SizeLike, Tensor, Value
 from fusionfe.records.layout import check_stride_order
-from fusionfe.records.program import ONE, Dim, Size
+from fusionfe.records.program import ONE, Const, Dim, Size
 from fusionfe.records.promotion import check_fits
 from fusionfe.records.shapes import resolve_reshape, slice_range
 
@@ -43,13 +43,13 @@ def _expand(dims: Sequence[Dim], shape: Sequence[Size]) -> list[Dim]:
 
 
 class ViewOps(ElementwiseOps):
-    @dsl_call
+    @atomic_call
     def set(self, arg: Value) -> Any:
         """The same value: a view of a tensor."""
         x = self._recorder.value(arg)
         return self._recorder.record("set", (x.operand,), x.type._replace(is_reduced=False))
 
-    @dsl_call
+    @atomic_call
     def segment_set(self, arg: Value) -> Any:
         """A copy at which one kernel must end and the next begin. On a scalar it is `set`."""
         if not isinstance(arg, Tensor):
@@ -57,12 +57,12 @@ class ViewOps(ElementwiseOps):
         x = self._recorder.tensor(arg)
         return self._recorder.record("segment_set", (x,), arg.type.with_dims(arg.type.dims))
 
-    @dsl_call
+    @atomic_call
     def clone(self, arg: Tensor) -> Tensor:
         """A dense copy with storage of its own."""
         return self._recorder.record("clone", (self._recorder.tensor(arg),), arg.type.dense())
 
-    @dsl_call
+    @atomic_call
     def cast(self, arg: Value, dtype: DataType | torch.dtype) -> Any:
         """A copy converted to `dtype`."""
         x, dtype = self._recorder.value(arg), to_data_type(dtype)
@@ -71,7 +71,7 @@ class ViewOps(ElementwiseOps):
             warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=3)
         return self._recorder.record("cast", (x.operand, dtype), type)
 
-    @dsl_call
+    @atomic_call
     def copy_to(self, dest: Tensor, source: Tensor) -> Tensor:
         """`dest.copy_(source)`, in program order: later reads of that memory see it. Returns `dest`."""
         args = self._recorder.tensor(dest, "dest"), self._recorder.tensor(source, "source")
@@ -79,24 +79,24 @@ class ViewOps(ElementwiseOps):
         self._recorder.record_many("copy_to", args, ())
         return dest
 
-    @dsl_call
+    @atomic_call
     def stride_order(self, arg: Tensor, stride_order: Sequence[int]) -> Tensor:
         """The same values, dense in memory, where dim i has rank `stride_order[i]` and 0 is innermost."""
         x = self._recorder.tensor(arg)
         order = check_stride_order(integers(stride_order, "stride_order"), arg.ndim)
         return self._recorder.record("stride_order", (x, order), arg.type.dense())
 
-    @dsl_call
+    @atomic_call
     def shape(self, arg: Tensor) -> list[Scalar]:
         """The sizes of all dims."""
         return self._recorder.shape(arg)
 
-    @dsl_call
+    @atomic_call
     def size(self, arg: Tensor, dim: int) -> Scalar:
         """The size of one dim."""
         return self._recorder.size(arg, dim)
 
-    @dsl_call
+    @atomic_call
     def broadcast(self, arg: Tensor, is_broadcast_dim: Sequence[bool]) -> Tensor:
         """Inserts a dim of size 1 wherever `is_broadcast_dim` is true."""
         x = self._recorder.tensor(arg)
@@ -110,7 +110,7 @@ class ViewOps(ElementwiseOps):
         dims = [ONE if is_new else next(old) for is_new in flags]
         return self._recorder.record("broadcast", (x, flags), arg.type.with_dims(dims))
 
-    @dsl_call
+    @atomic_call
     def broadcast_in_dim(
         self, arg: Tensor, shape: Sequence[SizeLike], broadcast_dims: Sequence[int]
     ) -> Tensor:
@@ -125,7 +125,7 @@ class ViewOps(ElementwiseOps):
         type = arg.type.with_dims(_expand(dims, sizes))
         return self._recorder.record("broadcast_in_dim", (x, sizes, places), type)
 
-    @dsl_call
+    @atomic_call
     def expand(self, arg: Tensor, shape: Sequence[SizeLike]) -> Tensor:
         """Grows broadcast dims to `shape`, which may add leading dims; -1 keeps a size."""
         x, sizes = self._recorder.tensor(arg), self._recorder.sizes(shape, "shape")
@@ -134,10 +134,14 @@ class ViewOps(ElementwiseOps):
         dims = (ONE,) * (len(sizes) - arg.ndim) + arg.type.dims
         return self._recorder.record("expand", (x, sizes), arg.type.with_dims(_expand(dims, sizes)))
 
-    @dsl_call
+    @atomic_call
     def reshape(self, arg: Tensor, new_shape: Sequence[SizeLike]) -> Tensor:
-        """The same elements in row-major order, as a view if the strides allow. One size may be -1."""
-        x, sizes = self._recorder.tensor(arg), self._recorder.sizes(new_shape, "new_shape")
+        """The same elements in row-major order, as a view if the strides allow. One size may be -1.
+
+        A floating scalar among the sizes is truncated.
+        """
+        x = self._recorder.tensor(arg)
+        sizes = self._recorder.sizes([self._whole(n) for n in sequence(new_shape, "new_shape")], "new_shape")
         check_sizes(sizes)
         if sizes.count(-1) > 1:
             raise RuntimeError("A maximum of one value of -1 can be given in a new shape")
@@ -146,7 +150,15 @@ class ViewOps(ElementwiseOps):
             known = resolve_reshape(math.prod(arg.type.sizes), sizes)
         return self._recorder.record("reshape", (x, sizes), arg.type.with_dims(map(made_dim, known)))
 
-    @dsl_call
+    def _whole(self, size: Any) -> Any:
+        if isinstance(size, Scalar) and size.type.dtype.is_floating_point:
+            size = self._recorder.value(size)
+            if not isinstance(size.operand, Const):
+                return self.cast(size, DataType.Index)
+            return convert_number(size.operand.value, torch.int64)
+        return int(size) if isinstance(size, float) and size.is_integer() else size
+
+    @atomic_call
     def permute(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
         """Dim i of the result is dim `dims[i]` of `arg`."""
         x, order = self._recorder.tensor(arg), wrap_dims(dims, arg.ndim)
@@ -155,7 +167,7 @@ class ViewOps(ElementwiseOps):
         type = arg.type.with_dims([arg.type.dims[i] for i in order])
         return self._recorder.record("permute", (x, order), type)
 
-    @dsl_call
+    @atomic_call
     def squeeze(self, arg: Tensor, dims: Sequence[int], squeeze_expanded: bool = False) -> Tensor:
         """Removes broadcast dims. Expanded ones, whatever their size, need `squeeze_expanded`."""
         x = self._recorder.tensor(arg)
@@ -170,7 +182,7 @@ class ViewOps(ElementwiseOps):
         type = arg.type.with_dims(dim for i, dim in enumerate(arg.type.dims) if i not in removed)
         return self._recorder.record("squeeze", (x, removed, squeeze_expanded), type)
 
-    @dsl_call
+    @atomic_call
     def slice(
         self,
         arg: Tensor,
@@ -201,7 +213,7 @@ class ViewOps(ElementwiseOps):
                 raise RuntimeError("Slice operation strides must be of const size 1; strided_slice has steps")
         return self._slice("slice", arg, starts, ends, steps)
 
-    @dsl_call
+    @atomic_call
     def strided_slice(
         self, arg: Tensor, starts: Sequence[SizeLike], ends: Sequence[SizeLike], steps: Sequence[SizeLike]
     ) -> Tensor:
