@@ -22,10 +22,10 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--peers",
         help=f"some of {','.join(PEERS)}, or none "
-        f"(default: all that are installed, and {','.join(verdicts.CLIFF_PEERS)} for the second set)",
+        "(default: all that are installed for the main set, else those that the row is judged against)",
     )
     add("--out", type=Path, default=Path("build/benchmarks"), help="the folder for results.json")
-    add("--jobs", type=int, default=0, help="first fill Inductor's caches in this many processes (4 GB each)")
+    add("--jobs", type=int, default=1, help="processes that compile side by side and time one at a time")
     add("--repeats", type=int, default=timing.REPEATS, help="timed runs of each case")
     add("--seconds", type=float, default=float("inf"), help="start no case after this long")
     add("--list", action="store_true", help="print the names and stop")
@@ -34,15 +34,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def _peers(asked: str | None, workload: workloads.Workload) -> list[str]:
     if asked is None:
-        usual = PEERS if workload.target is not None else verdicts.CLIFF_PEERS
-        return [name for name in usual if implementations.is_installed(name)]
+        return [name for name in workload.peers if implementations.is_installed(name)]
     names = [] if asked == "none" else list(dict.fromkeys(asked.split(",")))
     for name in names:
         if name not in PEERS:
             raise ValueError(f"unknown peer {name!r}: choose from {', '.join(PEERS)}")
         if not implementations.is_installed(name):
             raise ValueError(f"the peer {name} is not installed")
-    return names
+    return [name for name in names if implementations.can_run(name, workload)]
 
 
 def main(arguments: Sequence[str] | None = None, device: str = "cuda") -> int:
@@ -61,7 +60,7 @@ def main(arguments: Sequence[str] | None = None, device: str = "cuda") -> int:
     if device == "cuda" and not torch.cuda.device_count():
         parser.error("no CUDA device is visible")
     path, deadline = options.out / "results.json", time.time() + options.seconds
-    results = measure(Run(plan, path, options.repeats, options.jobs, deadline, device))
+    results = measure(Run(plan, path, options.repeats, max(options.jobs, 1), deadline, device))
     print(f"\n{report.text(results)}")
     return int(any(map(verdicts.ours_failed, results["cases"])))
 

@@ -1,6 +1,6 @@
 """Whether an implementation computes what eager PyTorch does.
 
-The truth is eager on inputs cast to float64. Eager on the real inputs gives the dtypes and layouts,
+The truth is eager on inputs cast to a wider type. Eager on the real inputs gives the dtypes and layouts,
 and shows how far from the truth honest arithmetic in those dtypes lands.
 """
 
@@ -19,6 +19,8 @@ Call = Callable[[], Sequence[Tensor]]
 # The relative error in norm that always passes: one unit in the last place of a 16-bit type, and room for
 # reordered sums and approximate instructions in fp32. Twice eager's own error passes too.
 _TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5}
+# The truth is rounded to float8 too, so most elements agree, and the others are one step of 1/8 apart.
+_TOLERANCE[torch.float8_e4m3fn] = 2**-5
 # How much further off than the whole tensor a single element may be.
 _ELEMENT_SLACK = 4
 # How many standard deviations a statistic of a dropout mask may stray.
@@ -50,8 +52,8 @@ class Checker:
         results = {f"output {i}": t for i, t in enumerate(outputs)}
         results |= {f"updated input {i}": self.inputs[i] for i in updates}
         for (what, got), (eager, truth) in zip(results.items(), expected):
-            _compare_form(what, got, eager, layout)
-            _compare_values(what, got, eager, truth)
+            _compare_form(what, got, eager, layout and self.workload.fixes_layout)
+            _compare_values(what, got, eager, truth, self.workload.flips)
         for i, (now, before) in enumerate(zip(self.inputs, self.originals)):
             if i not in updates and not torch.equal(now, before):
                 raise WrongResult(f"input {i} was changed")
@@ -64,12 +66,12 @@ class Checker:
         """Eager's value and the true value of each output, then of each updated input."""
 
         def results(inputs: list[Tensor]) -> list[Tensor]:
-            return [*self.workload.eager(*inputs, **mask), *(inputs[i] for i in self.workload.updates)]
+            return [*self.workload.reference(*inputs, **mask), *(inputs[i] for i in self.workload.updates)]
 
         eager = results([t.clone() for t in self.originals])
         # cuDNN does not cover every layout in float64.
         with torch.backends.cudnn.flags(enabled=False):
-            truth = results([t.double() if t.is_floating_point() else t for t in self.originals])
+            truth = results([self.workload.widen(t) for t in self.originals])
         return list(zip(eager, truth))
 
     def _recover_mask(self, call: Call) -> Tensor:
@@ -115,11 +117,22 @@ def _compare_form(what: str, got: Tensor, eager: Tensor, layout: bool) -> None:
         raise WrongResult(f"{what} has strides {got.stride()}, expected {eager.stride()}")
 
 
-def _compare_values(what: str, got: Tensor, eager: Tensor, truth: Tensor) -> None:
+def _compare_values(what: str, got: Tensor, eager: Tensor, truth: Tensor, flips: float) -> None:
+    if not got.is_floating_point():
+        if (count := int((got != truth).sum())) > flips * got.numel():
+            raise WrongResult(f"{what} has {count} wrong elements")
+        return
+    tolerance = _TOLERANCE[got.dtype]
+    if got.dtype.itemsize == 1:  # torch has no arithmetic in float8.
+        got, eager, truth = got.float(), eager.float(), truth.float()
     error, eager_error, size = (got - truth).abs_(), (eager - truth).abs_(), truth.abs()
+    if flips:
+        flipped = (error > _ELEMENT_SLACK * tolerance * (size + size.mean())) & error.isfinite()
+        if int(flipped.sum()) <= flips * got.numel():
+            error.masked_fill_(flipped, 0)
     norms = torch.stack([torch.linalg.vector_norm(t) for t in (error, eager_error, size)])
     relative, eager_relative = (norms[:2] / norms[2].clamp_min(1e-300)).tolist()
-    limit = max(_TOLERANCE[got.dtype], 2 * eager_relative)
+    limit = max(tolerance, 2 * eager_relative)
     if not relative <= limit:
         raise WrongResult(f"{what} has a relative error of {relative:.2e}, over {limit:.2e}")
     # A few wrong elements vanish in the norm. The mean size allows for cancellation in a small one.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .checking import Call
-from .workloads import Workload
+from .workloads import TorchFunction, Workload
 
 OURS = "fusionfe"
 PEERS = ("eager", "inductor", "tuned", "nvfuser")
@@ -28,6 +28,12 @@ def is_installed(name: str) -> bool:
     return name != "nvfuser" or importlib.util.find_spec("nvfuser_direct") is not None
 
 
+def can_run(name: str, workload: Workload) -> bool:
+    if not isinstance(workload, TorchFunction):
+        return True
+    return name != "nvfuser" and not (name == "eager" and workload.in_pieces)
+
+
 def load(name: str) -> None:
     """Imports what an implementation needs, which is no part of a first call's time."""
     if name == "nvfuser":
@@ -38,7 +44,7 @@ def load(name: str) -> None:
 
 def prepare(name: str, workload: Workload, inputs: Sequence[Tensor]) -> Call:
     """The call of the implementation `name`. It compiles when it first runs."""
-    if name == OURS:
+    if name == OURS and not isinstance(workload, TorchFunction):
         return functools.partial(workload.record(inputs).execute, inputs)
     if name == "eager":
         return functools.partial(workload.eager, *inputs)
@@ -47,8 +53,8 @@ def prepare(name: str, workload: Workload, inputs: Sequence[Tensor]) -> Call:
     # Without its earlier entries dynamo stays far from its recompile limit, and under `fullgraph` both
     # that limit and a graph break are errors, where they would otherwise mean timing eager.
     torch.compiler.reset()
-    options: dict[str, Any] = INDUCTOR_OPTIONS[name]
-    compiled = torch.compile(workload.eager, fullgraph=True, dynamic=False, options=options)
+    choice: dict[str, Any] = {"backend": "fusionfe"} if name == OURS else {"options": INDUCTOR_OPTIONS[name]}
+    compiled = torch.compile(workload.eager, fullgraph=True, dynamic=False, **choice)
     return functools.partial(compiled, *inputs)
 
 

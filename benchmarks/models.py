@@ -250,5 +250,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        os.environ.update(caches.environment(Path(folder), prefilled=False))
+        os.environ.update(caches.environment(Path(folder)))
         sys.exit(main())

@@ -41,7 +41,7 @@ def _start_process(cache: Path) -> None:
 
 
 def _use_cache(cache: Path) -> None:
-    os.environ.update(caches.environment(cache, prefilled=False))
+    os.environ.update(caches.environment(cache))
 
 
 def _planning(kind: str) -> list[float]:

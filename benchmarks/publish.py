@@ -19,8 +19,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     folder = options.out or options.results.parent
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "kernels.md").write_text(report.markdown(results))
-    main_set, second_set = verdicts.split(results)
-    chart.draw(main_set or second_set, report.setting(results), folder / "kernels.svg")
+    first_set = next(filter(None, verdicts.split(results)))
+    chart.draw(
+        [case for case in first_set if "floor_us" in case], report.setting(results), folder / "kernels.svg"
+    )
     print(report.text(results))
 
 

@@ -65,23 +65,28 @@ def _launches(case: Json) -> str:
     )
 
 
+def _target(case: Json) -> str:
+    return _us(case["target_us"]) if case.get("target_us") else _figure(case["target"], ".0%")
+
+
 def _first_calls(cases: Sequence[Json]) -> str:
     parts = []
     for name in measured(cases):
         cells = [case["cells"][name] for case in cases if time_us(case, name)]
         if cells and name != "eager":
             median = statistics.median(cell["first_call_s"] for cell in cells)
-            parts.append(f"{name} {median:.2f} s" + (" (warm caches)" if cells[0]["warm"] else ""))
+            parts.append(f"{name} {median:.2f} s")
     return "Median first call: " + (", ".join(parts) or "none")
 
 
 def _text_table(cases: Sequence[Json], with_targets: bool) -> list[str]:
     peers = [name for name in measured(cases) if name != OURS]
+    width = max(17, *(len(case["size"]) + 1 for case in cases))
 
     def line(
         label: str, ours: str, reached: str, target: str, times: Sequence[str], gain: str, end: str
     ) -> str:
-        row = f"{label:<17}{ours:>7}{reached:>5}" + (f"{target:>5}" if with_targets else "")
+        row = f"{label:<{width}}{ours:>7}{reached:>5}" + (f"{target:>5}" if with_targets else "")
         return (row + "".join(f"{t:>7}" for t in times) + f"{gain:>6} {end}").rstrip()
 
     lines = [line("", "ours", "flr", "tgt", [name[:6] for name in peers], "gain", "launches")]
@@ -89,7 +94,7 @@ def _text_table(cases: Sequence[Json], with_targets: bool) -> list[str]:
         lines.append(family)
         for case in members:
             marks = " T" * misses_target(case) + " P" * behind_peer(case)
-            percents = _figure(of_floor(case, OURS), ".0%"), _figure(case["target"], ".0%")
+            percents = _figure(of_floor(case, OURS), ".0%"), _target(case)
             times, gain = [_cell(case, name) for name in peers], _figure(speedup(case), ".2f")
             lines.append(
                 line(f" {case['size']}", _cell(case, OURS), *percents, times, gain, _launches(case) + marks)
@@ -112,12 +117,14 @@ def _errors(cases: Sequence[Json]) -> list[str]:
 
 def text(results: Json) -> str:
     """What matters most comes last, where a terminal leaves it in view."""
-    main, second = split(results)
-    lines = (_text_table(second, False) if second else []) + (_text_table(main, True) if main else [])
+    main, second, third = split(results)
+    lines = []
+    for cases in filter(None, (second, third, main)):
+        lines += _text_table(cases, with_targets=cases is not second)
     lines += [
         f"Microseconds. {setting(results)}.",
         "flr: floor over our time. gain: best peer's time over ours. +n: library calls. "
-        "T: under target. P: behind a peer.",
+        "T: misses its target. P: behind a peer.",
         *_errors(results["cases"]),
         *(f"{v.state:<8}{v.criterion}: {v.detail}" for v in judge(results)),
     ]
@@ -141,7 +148,7 @@ def _markdown_table(cases: Sequence[Json], with_targets: bool) -> list[str]:
     for case in cases:
         fastest = min(names, key=lambda name: time_us(case, name) or float("inf"))
         times = [f"**{_cell(case, name)}**" if name == fastest else _cell(case, name) for name in names]
-        percents = [_figure(of_floor(case, OURS), ".0%"), *(_figure(case["target"], ".0%") for _ in target)]
+        percents = [_figure(of_floor(case, OURS), ".0%"), *(_target(case) for _ in target)]
         figures = [
             _us(case.get("floor_us")),
             *times,
@@ -162,7 +169,7 @@ def _markdown_table(cases: Sequence[Json], with_targets: bool) -> list[str]:
 
 
 def markdown(results: Json) -> str:
-    main, second = split(results)
+    main, second, third = split(results)
     lines = [
         f"Device time in microseconds: {setting(results)}. Gain is the best peer's time over fusionfe's.",
         "",
@@ -171,6 +178,8 @@ def markdown(results: Json) -> str:
         lines += ["### Main set", "", *_markdown_table(main, True)]
     if second:
         lines += ["### Second set", "", *_markdown_table(second, False)]
+    if third:
+        lines += ["### Third set", "", *_markdown_table(third, True)]
     lines += ["| Criterion | Result | |", "|---|---|---|"]
     lines += [f"| {v.criterion} | {v.state} | {v.detail} |" for v in judge(results)]
     return "\n".join(lines) + "\n"

@@ -9,6 +9,8 @@ from fusionfe.explain.timing import REPEATS, device_us
 __all__ = ["REPEATS", "copy_bandwidth", "device_us", "floor_us", "synchronize"]
 
 _COPY_BYTES = 1 << 30
+# What cuBLAS reaches on a large bf16 product on an H100.
+_PRODUCT_FLOPS = 790e12
 
 
 def copy_bandwidth() -> float:
@@ -19,8 +21,8 @@ def copy_bandwidth() -> float:
     return 2 * _COPY_BYTES / device_us(copy) * 1e6
 
 
-def floor_us(moved_bytes: int, bandwidth: float) -> float:
-    return moved_bytes / bandwidth * 1e6
+def floor_us(moved_bytes: int, bandwidth: float, flops: int = 0) -> float:
+    return max(moved_bytes / bandwidth, flops / _PRODUCT_FLOPS) * 1e6
 
 
 def synchronize() -> None:

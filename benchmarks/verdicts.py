@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .implementations import OURS, PEERS
 from .measure import Json
-from .workloads import MAIN, SECOND
+from .workloads import MAIN, SECOND, THIRD
 
 MEAN_OF_FLOOR = 0.85
 BEHIND_BEST_PEER = 1.03
@@ -24,10 +24,14 @@ class Verdict:
     detail: str
 
 
-def split(results: Json) -> tuple[list[Json], list[Json]]:
-    """The cases of the main set, and those of the second."""
-    cases = results["cases"]
-    return [c for c in cases if c["target"] is not None], [c for c in cases if c["target"] is None]
+def split(results: Json) -> list[list[Json]]:
+    """The cases of the main set, of the second and of the third."""
+    return [[c for c in results["cases"] if _set_of(c) == name] for name in ("main", "second", "third")]
+
+
+def _set_of(case: Json) -> str:
+    """Files from before the third set do not say."""
+    return case.get("set") or ("second" if case["target"] is None else "main")
 
 
 def time_us(case: Json, name: str) -> float | None:
@@ -61,17 +65,19 @@ def ours_failed(case: Json) -> bool:
 
 
 def misses_target(case: Json) -> bool:
+    if case.get("target_us"):
+        return (time_us(case, OURS) or 0) > case["target_us"]
     reached = of_floor(case, OURS)
     return bool(reached and case["target"] and reached < case["target"])
 
 
 def behind_peer(case: Json) -> bool:
     """Whether fusionfe is further behind the fastest peer than the case's set allows."""
-    main = case["target"] is not None
-    ours, best = time_us(case, OURS), best_us(case, PEERS if main else CLIFF_PEERS)
+    strict = _set_of(case) != "second"
+    ours, best = time_us(case, OURS), best_us(case, PEERS if strict else CLIFF_PEERS)
     if ours is None or best is None:
         return False
-    return ours > (best * BEHIND_BEST_PEER if main else best * CLIFF_RATIO + CLIFF_SLACK_US)
+    return ours > (best * BEHIND_BEST_PEER if strict else best * CLIFF_RATIO + CLIFF_SLACK_US)
 
 
 def _calls_library(case: Json) -> bool:
@@ -84,7 +90,7 @@ def _launches_too_often(case: Json) -> bool:
 
 
 def judge(results: Json) -> list[Verdict]:
-    main, second = split(results)
+    main, second, third = split(results)
     verdicts = []
     if main:
         mean = geometric_mean(of_floor(case, OURS) for case in main) or 0
@@ -117,6 +123,8 @@ def judge(results: Json) -> list[Verdict]:
             _verdict(criterion, second, len(SECOND), ["inductor"], slow, figure),
             _each(cliff, second, len(SECOND), CLIFF_PEERS, behind_peer),
         ]
+    if third:
+        verdicts.append(_each("third: each row meets its target", third, len(THIRD), (), misses_target))
     return verdicts
 
 

@@ -1,4 +1,4 @@
-"""The two sets of workloads: the main one, with a target for each row, and a second that looks for cliffs."""
+"""The sets of workloads: the main one, a second that looks for cliffs, and a third of other kinds of work."""
 
 import re
 from collections.abc import Sequence
@@ -7,8 +7,10 @@ import torch
 
 from . import channel_norms, row_norms, simple, softmax
 from .base import DropoutWorkload, Workload
+from .functions import TorchFunction
+from .third import THIRD
 
-__all__ = ["MAIN", "SECOND", "SETS", "DropoutWorkload", "Workload", "select"]
+__all__ = ["MAIN", "SECOND", "SETS", "THIRD", "DropoutWorkload", "TorchFunction", "Workload", "select"]
 
 MAIN: list[Workload] = [
     simple.BiasGelu((16384, 4096), target=0.95),
@@ -103,7 +105,7 @@ SECOND: list[Workload] = [
     simple.SumMiddle((4096, 3, 1024)),
 ]
 
-SETS = {"main": MAIN, "second": SECOND, "all": MAIN + SECOND}
+SETS = {"main": MAIN, "second": SECOND, "third": THIRD, "all": MAIN + SECOND + THIRD}
 
 
 def select(filters: Sequence[str] = (), which: str = "all") -> list[Workload]:

@@ -28,13 +28,30 @@ class Workload(ABC):
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
     channels_last: bool = False
-    # The least fraction of the memory floor to reach on an H100. Only the main set has targets.
+    # The least fraction of the memory floor to reach on an H100. Only the main set has these.
     target: float | None = None
+    # The most microseconds to take there. Only the third set has these.
+    target_us: float | None = None
 
     operation: ClassVar[str]
     # Positions of the inputs that are written in place.
     updates: ClassVar[tuple[int, ...]] = ()
     max_launches: ClassVar[int | None] = None
+    # Of its matrix products, which may set the floor.
+    flops: ClassVar[int] = 0
+    # The share of a result's elements that rounding may send to the other side of a tie or a threshold.
+    flips: ClassVar[float] = 0.0
+    # Whether results must have eager's strides.
+    fixes_layout: ClassVar[bool] = True
+
+    @property
+    def set(self) -> str:
+        return "main" if self.target is not None else "second" if self.target_us is None else "third"
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        """What it is measured beside by default."""
+        return ("eager", "inductor", "tuned", "nvfuser") if self.set == "main" else ("eager", "inductor")
 
     @property
     def family(self) -> str:
@@ -61,6 +78,14 @@ class Workload(ABC):
     @abstractmethod
     def define(self, script: "Script", *inputs: Any) -> list[Handle]:
         """The computation in the DSL. Returns the outputs, then the new values of the updated inputs."""
+
+    def reference(self, *inputs: Any, **mask: Tensor) -> list[Tensor]:
+        """What results are checked against."""
+        return self.eager(*inputs, **mask)
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        """An input in the precision that gives the true results."""
+        return tensor.double() if tensor.is_floating_point() else tensor
 
     def inputs(self, device: torch.device | str = "cuda", seed: int = 0) -> list[Tensor]:
         return self.draw(Draw(self, torch.device(device), seed))

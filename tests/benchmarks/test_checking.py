@@ -1,10 +1,12 @@
 """The checker passes eager, and catches each kind of wrong result."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from benchmarks.checking import Checker, WrongResult
-from benchmarks.workloads import channel_norms, row_norms, softmax
+from benchmarks.workloads import channel_norms, row_norms, select, softmax
 
 LAYER_NORM = row_norms.LayerNorm((512, 1024))
 BATCH_NORM = channel_norms.BatchNormRelu((4, 6, 5, 7), channels_last=True)
@@ -41,6 +43,21 @@ def with_element(y, value):
 def test_wrong_output(spoil, message):
     with pytest.raises(WrongResult, match=message):
         check(LAYER_NORM, lambda *inputs: spoil(*LAYER_NORM.eager(*inputs)))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "spoil", "message"),
+    [
+        ("sort rows", (64, 64), lambda values, order: [values, order.roll(1, 0)], "output 1 has .* wrong"),
+        ("top-p", (4, 5000), lambda p: [p * (p > 1e-3)], "relative error"),
+        ("mxfp8", (4, 64), lambda q, scale: [(q.float() * 0.8).to(q.dtype), scale], "relative error"),
+        ("mxfp8", (4, 64), lambda q, scale: [q, scale + 1], "output 1 has 8 wrong"),
+    ],
+)
+def test_wrong_ranks_thresholds_and_float8(name, shape, spoil, message):
+    workload = dataclasses.replace(select([name], "third")[0], shape=shape)
+    with pytest.raises(WrongResult, match=message):
+        check(workload, lambda *inputs: spoil(*workload.eager(*inputs)))
 
 
 def test_result_left_over_from_an_earlier_call():

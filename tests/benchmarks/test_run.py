@@ -1,17 +1,17 @@
 """The commands from end to end, on the CPU with a stand-in for the GPU timer."""
 
+import dataclasses
 import json
 import multiprocessing
 import os
-import types
+import time
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-import fusionfe
 from benchmarks import __main__ as command
-from benchmarks import host, implementations, measure, publish, report, timing, verdicts, workloads
+from benchmarks import caches, host, implementations, measure, publish, report, timing, verdicts, workloads
 from benchmarks.workloads import row_norms, simple
 
 TINY = [simple.SwiGlu((3, 5), target=0.9), simple.SumRows((3, 5), target=0.9), row_norms.RmsNorm((3, 5))]
@@ -19,16 +19,11 @@ TINY = [simple.SwiGlu((3, 5), target=0.9), simple.SumRows((3, 5), target=0.9), r
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
-    def copy_bandwidth():
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-        return 1e7
-
     # Forked processes inherit the stand-ins.
     monkeypatch.setattr(measure, "_PROCESSES", multiprocessing.get_context("fork"))
-    monkeypatch.setattr(timing, "copy_bandwidth", copy_bandwidth)
+    monkeypatch.setattr(timing, "copy_bandwidth", lambda: 1e7)
     monkeypatch.setattr(timing, "device_us", lambda fn, repeats: 10.0)
-    plan = types.SimpleNamespace(kernels=["a", "b"], library_calls=[])
-    monkeypatch.setattr(fusionfe.FusionDefinition, "explain", lambda fd, inputs: plan, raising=False)
+    monkeypatch.setenv("FUSIONFE_BACKEND", "reference")
     monkeypatch.setitem(workloads.SETS, "main", TINY)
 
     def run(*arguments):
@@ -53,7 +48,7 @@ def test_run(run, capsys):
     assert [case["name"] for case in cases] == ["swiglu/3x5", "rms_norm/3x5"]
     assert cases[0]["floor_us"] == pytest.approx(9.0)
     ours = cases[0]["cells"]["fusionfe"]
-    assert (ours["us"], ours["launches"], ours["library_calls"], ours["warm"]) == (10.0, 2, 0, False)
+    assert (ours["us"], ours["launches"], ours["library_calls"]) == (10.0, 0, 0)
     assert "PARTIAL main: geometric mean at least 85% of the floor: 90.0%" in capsys.readouterr().out
 
 
@@ -62,13 +57,75 @@ def test_run(run, capsys):
     ("call", "word"),
     [(lambda: [torch.zeros(3)], "wrong"), (lambda: 1 / 0, "failed"), (lambda: os._exit(9), "died")],
 )
-def test_a_failure_stays_in_its_cell(run, monkeypatch, capsys, victim, call, word):
+@pytest.mark.parametrize("jobs", ["1", "3"])
+def test_a_failure_stays_in_its_cell(run, monkeypatch, capsys, victim, call, word, jobs):
     sabotage(monkeypatch, victim, call)
-    status, cases = run()
+    status, cases = run("--jobs", jobs)
     assert status == (victim == "fusionfe")
     assert cases[1]["cells"].pop(victim)["error"].startswith(word)
     assert [cell["us"] for case in cases for cell in case["cells"].values()] == [10.0] * 5
     assert word.upper() in capsys.readouterr().out
+
+
+def test_a_hang_stays_in_its_cell(run, monkeypatch):
+    monkeypatch.setattr(caches, "PATIENCE_SECONDS", 3)
+    sabotage(monkeypatch, "eager", lambda: time.sleep(60))
+    _, cases = run("--jobs", "2")
+    assert [cell.get("us") for cell in cases[1]["cells"].values()] == [10.0, None]
+
+
+def test_no_other_worker_runs_during_a_timing(run, monkeypatch):
+    timers = multiprocessing.Value("i", 0, lock=False)
+
+    def device_us(fn, repeats):
+        timers.value += 1
+        time.sleep(0.03)
+        most, timers.value = timers.value, timers.value - 1
+        return float(most)
+
+    monkeypatch.setattr(timing, "device_us", device_us)
+    _, cases = run("--jobs", "3")
+    assert [cell["us"] for case in cases for cell in case["cells"].values()] == [1.0] * 6
+
+
+def test_a_death_during_a_timing_wakes_the_others(run, monkeypatch):
+    def device_us(fn, repeats):
+        return os._exit(9) if fn()[0].shape == (3,) else 10.0
+
+    monkeypatch.setattr(timing, "device_us", device_us)
+    _, cases = run("--jobs", "3")
+    assert [cell.get("us") for case in cases for cell in case["cells"].values()] == [
+        10,
+        10,
+        None,
+        None,
+        10,
+        10,
+    ]
+
+
+def test_a_cell_that_runs_out_of_memory_beside_others_is_tried_again(run, monkeypatch, tmp_path):
+    def call():
+        if not (tmp_path / "tried").exists():
+            (tmp_path / "tried").touch()
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return TINY[1].eager(*TINY[1].inputs("cpu"))
+
+    sabotage(monkeypatch, "fusionfe", call)
+    status, cases = run("--jobs", "2")
+    assert status == 0 and cases[1]["cells"]["fusionfe"]["us"] == 10.0
+
+
+def test_third_set(run, monkeypatch, capsys, tmp_path):
+    rows = [dataclasses.replace(w, shape=w.small) for w in workloads.select(["^update", "n-body"], "third")]
+    monkeypatch.setitem(workloads.SETS, "third", rows)
+    status, cases = run("--set", "third", "--jobs", "2")
+    assert status == 0
+    assert [list(case["cells"]) for case in cases] == [["fusionfe", "eager"], ["fusionfe"]]
+    assert "FAIL    third: each row meets its target: 1 miss" in capsys.readouterr().out
+    publish.main([str(tmp_path / "results.json")])
+    row = "| update | cache 1 of 4096 tokens | - | **10.0** | 10.0 | - | 5.7 | 1.00 |"
+    assert row in (tmp_path / "kernels.md").read_text()
 
 
 def test_no_case_starts_after_the_time_limit(run):
@@ -117,12 +174,12 @@ def results():
     def case(workload):
         times = {"fusionfe": 100.0, "eager": 1234.5, "inductor": 150.0}
         times |= {"tuned": 140.0, "nvfuser": 130.0} if workload.target else {}
-        cells = {name: {"us": us, "first_call_s": 0.5, "warm": name == "tuned"} for name, us in times.items()}
+        cells = {name: {"us": us, "first_call_s": 0.5} for name, us in times.items()}
         cells["fusionfe"] |= {"launches": 1, "library_calls": 0}
-        facts = {key: getattr(workload, key) for key in ("name", "family", "size", "target", "max_launches")}
+        facts = {key: getattr(workload, key) for key in measure.FACTS}
         return facts | {"floor_us": 99.0, "cells": cells}
 
-    cases = [case(workload) for workload in workloads.SETS["all"]]
+    cases = [case(workload) for workload in workloads.MAIN + workloads.SECOND]
     return {
         "device": "NVIDIA H100 80GB HBM3",
         "torch": "2.11",
@@ -162,7 +219,7 @@ def test_the_table_of_a_full_run_is_compact(results):
     text = report.text(results)
     assert len(text) < 12_000
     assert max(map(len, text.splitlines())) < 130
-    assert "tuned 0.50 s (warm caches)" in text
+    assert "tuned 0.50 s" in text
 
 
 def test_publish(results, tmp_path):

@@ -1,15 +1,16 @@
 """Every family's definition computes what its torch function does, and moves the bytes it should."""
 
 import dataclasses
+import pickle
 import statistics
 import sys
 
 import pytest
 
 import fusionfe
-from benchmarks import implementations
+from benchmarks import implementations, timing
 from benchmarks.checking import Checker
-from benchmarks.workloads import MAIN, SECOND, SETS, select
+from benchmarks.workloads import MAIN, SECOND, SETS, THIRD, TorchFunction, select
 
 # The floors of the main set in microseconds, on an H100 that copies 3.056 TB/s.
 FLOORS = [88, 231, 132, 89, 307, 88, 88, 88, 88, 176, 176, 269, 344, 66, 176, 88, 176, 132, 99, 132, 198]
@@ -36,7 +37,7 @@ def test_floors_and_targets_of_the_main_set():
 
 
 def test_names_are_unique_and_only_the_main_set_has_targets():
-    assert len({w.name for w in SETS["all"]}) == len(MAIN) + len(SECOND) == 33 + 110
+    assert len({w.name for w in SETS["all"]}) == len(MAIN + SECOND + THIRD) == 33 + 110 + 57
     assert all(w.target is None for w in SECOND)
 
 
@@ -57,7 +58,7 @@ def test_inputs_follow_the_seed():
     assert not first[1].equal(other[1])
 
 
-@each([*map(tiny, SETS["all"]), *(tiny(w, rows=1) for w in SECOND if w.shape[0] == 1)])
+@each([*map(tiny, MAIN + SECOND), *(tiny(w, rows=1) for w in SECOND if w.shape[0] == 1)])
 def test_definition_matches_eager(workload, device):
     fd, inputs = workload.fusion(device)
     Checker(workload, inputs).check(lambda: fd.execute(inputs))
@@ -68,6 +69,30 @@ def test_definition_for_nvfuser_with_the_channel_last(workload, monkeypatch):
     monkeypatch.setitem(sys.modules, "nvfuser_direct", fusionfe)
     inputs = workload.inputs("cpu")
     Checker(workload, inputs).check(implementations.prepare("nvfuser", workload, inputs))
+
+
+def small(workload):
+    return dataclasses.replace(
+        workload, shape=workload.small if isinstance(workload, TorchFunction) else (5, 24)
+    )
+
+
+@each(map(small, THIRD))
+def test_third_set_matches_eager(workload, monkeypatch):
+    monkeypatch.setenv("FUSIONFE_BACKEND", "reference")
+    workload = pickle.loads(pickle.dumps(workload))
+    inputs = workload.inputs("cpu")
+    Checker(workload, inputs).check(implementations.prepare("fusionfe", workload, inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "floor"),
+    [("rope 16384", 124), ("int4 8x", 20), ("product swiglu", 696), ("x96x384", 126), ("both ways", 89)],
+)
+def test_floors_of_the_third_set(name, floor):
+    (workload,) = select([name], "third")
+    moved = workload.floor_bytes(workload.inputs("meta"))
+    assert timing.floor_us(moved, 3.05e12, workload.flops) == pytest.approx(floor, rel=0.01)
 
 
 @pytest.mark.parametrize("workload", MAIN, ids=lambda workload: workload.name)
