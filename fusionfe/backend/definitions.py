@@ -10,17 +10,18 @@ from torch.autograd.forward_ad import unpack_dual
 
 from fusionfe import torch_private
 from fusionfe.backend.derivatives import Differentiable
-from fusionfe.backend.evaluation import MOMENTS, VIEWS, Evaluation
+from fusionfe.backend.evaluation import Evaluation
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.dispatch import executor_for
-from fusionfe.executor.reference import may_overlap
 from fusionfe.records.inputs import flatten_inputs
-from fusionfe.records.ops.factories import RANDOM_OPS
 from fusionfe.records.program import Program, Record, RecordError, Ref, ref, refs_in
+from fusionfe.records.reduction_kinds import WELFORD
+from fusionfe.records.table import OPS, RANDOM, TAGGED, VIEWS, Tag
+from fusionfe.reference.evaluator import may_overlap
 
 # The record of an embedding leaves out the options that change its gradient.
 _REFUSED = ("aten", "embedding_fwd", "grouped_mm", "sdpfa_fwd", "sdpfa_bwd", "nextafter")
-_PRODUCTS = ("matmul", "linear")
+_PRODUCTS = TAGGED[Tag.PRODUCT]
 _SHAPES_KEPT = 64
 
 
@@ -113,9 +114,9 @@ class _Definition:
             value
             for record in self._needed
             for value, type in zip(record.results, record.types)
-            if record.op in RANDOM_OPS
-            or (record.op in MOMENTS and type.dtype.is_floating_point)
-            or (record.op in ("sum", *_PRODUCTS) and value not in returned)
+            if record.op in RANDOM
+            or (OPS[record.op].kind is WELFORD and type.dtype.is_floating_point)
+            or ((record.op == "sum" or record.op in _PRODUCTS) and value not in returned)
         ]
 
 

@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusionfe.executor.reference import Evaluator
 from fusionfe.records.dtypes import compute_dtype, convert_tensor
-from fusionfe.records.elementwise import ELEMENTWISE, signature
-from fusionfe.records.library import LIBRARY
-from fusionfe.records.ops.factories import RANDOM_OPS
+from fusionfe.records.elementwise import dtypes_of
 from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in, substitute
 from fusionfe.records.shapes import Shapes
+from fusionfe.records.table import LIBRARY, RANDOM, reference_of
+from fusionfe.reference.evaluator import Evaluator
 
-_RESHAPES = (
-    *("broadcast", "broadcast_in_dim", "expand", "reshape", "permute", "squeeze"),
-    *("slice", "strided_slice", "select"),
-)
-VIEWS = ("set", "stride_order", *_RESHAPES)
-_COPIES = ("set", "stride_order", "segment_set", "clone", "cast")
-MOMENTS = ("var", "var_mean", "welford")
+# The ops whose reference has no derivative, or a slower one. These take the same arguments.
+_REPLACED: dict[str, Callable[..., Tensor]] = {
+    "set": lambda out, x: x,
+    "stride_order": lambda out, x, order: x,
+    "pad": lambda out, x, widths, value: torch.nn.functional.pad(x, widths, value=value),
+    "index_select": lambda out, x, index, dim: x.index_select(dim, index.long().flatten()),
+    "sum": lambda out, x, dims, *_: convert_tensor(x, out.dtype).to(compute_dtype(out.dtype)).sum(dims),
+    "max": lambda out, x, dims, _: x.amax(dims),
+    "min": lambda out, x, dims, _: x.amin(dims),
+}
 # The reference's formulas have these values, but a NaN derivative far from 0, or half of one at a bound.
 _BETTER_DERIVED: dict[str, Callable[..., Tensor]] = {"silu": lambda x: x * x.sigmoid(), "clamp": torch.clamp}
-_EXTREMES = {"max": torch.amax, "min": torch.amin}
 
 
 class _Known(torch.autograd.Function):
@@ -43,8 +44,10 @@ class _Known(torch.autograd.Function):
 class Evaluation(Evaluator):
     """`records` for inputs of given shapes and numbers, as a function of the tensors that stand for `given`.
 
-    The reference evaluator lends its scalars and views. Its other ops move bits, which has no derivative.
+    An op is differentiated through its reference in the table, but for the few that are named here.
     """
+
+    has_values = False
 
     def __init__(
         self,
@@ -54,10 +57,8 @@ class Evaluation(Evaluator):
         inputs: Sequence[Any],
         device: torch.device,
     ) -> None:
-        self.program, self.inputs, self.device = program, inputs, device
-        self.shapes = Shapes(program, inputs.__getitem__, inputs.__getitem__)
-        scalars = Evaluator(Program(()), inputs, device)
-        scalars.program, scalars.shapes = program, self.shapes
+        super().__init__(program, inputs, device, Shapes(program, inputs.__getitem__, inputs.__getitem__))
+        scalars = Evaluator(program, inputs, device, self.shapes)
         for record in program.records:
             if record.types and not record.types[0].is_tensor:
                 scalars.values.update(zip(record.results, scalars.compute(record)))
@@ -69,7 +70,7 @@ class Evaluation(Evaluator):
         own = copy.copy(self)  # Several threads may trace at once.
         own.values = dict(zip(self._given, tensors))
         for record in self._records:
-            if record.op != "define_tensor" and record.op not in RANDOM_OPS:
+            if record.op != "define_tensor" and record.op not in RANDOM:
                 own._add(record)
         return [own.load(ref) for ref in self.program.outputs]
 
@@ -95,33 +96,22 @@ class Evaluation(Evaluator):
         return torch.full((), self.plain(operand), dtype=type.dtype, device=self.device)
 
     def compute(self, record: Record) -> Sequence[Tensor]:
-        op, args, dtype = record.op, record.args, record.types[0].dtype
-        shape = self.shapes.of(record.results[0])
-        if op in _COPIES:
-            return [self.load(args[0])]
-        if op in _RESHAPES:
-            return [self.view(record)]
-        if op == "pow" and not self.program.type_of(args[1]).is_tensor and dtype.is_floating_point:
+        op, args, out = record.op, record.args, self.context(record)
+        if op == "pow" and not self.program.type_of(args[1]).is_tensor and out.dtype.is_floating_point:
             # With a tensor for the exponent, the higher derivatives of x ** 2 would be NaN at 0.
-            return [self.load(args[0], signature(self.program, record).compute) ** self.plain(args[1])]
-        if op in _BETTER_DERIVED and dtype.is_floating_point:
-            return [_BETTER_DERIVED[op](*(self.load(arg, compute_dtype(dtype)) for arg in args))]
-        if op in ELEMENTWISE:
-            return [self.map(record, [self.load(arg) for arg in args])]
+            return [self.load(args[0], dtypes_of(self.program, record).compute) ** self.plain(args[1])]
+        if op in _BETTER_DERIVED and out.dtype.is_floating_point:
+            return [_BETTER_DERIVED[op](*(self.load(arg, compute_dtype(out.dtype)) for arg in args))]
+        if op in _REPLACED:
+            return [_REPLACED[op](out, *substitute(args, self.plain)).reshape(out.shape)]
+        if op in ("var", "var_mean", "welford"):
+            return [x.reshape(out.shape) for x in self._welford(record)]
         if op in LIBRARY:
-            results = LIBRARY[op](*substitute(args, self.plain))
+            results = reference_of(record)(*substitute(args, self.plain))
             return [results] if isinstance(results, Tensor) else results
-        if op in MOMENTS:
-            return [x.reshape(shape) for x in self._moments(record)]
-        if op == "sum" and args[1]:
-            return [self.load(args[0], dtype).to(compute_dtype(dtype)).sum(args[1]).reshape(shape)]
-        if op in _EXTREMES and args[1]:
-            return [_EXTREMES[op](self.load(args[0]), args[1]).reshape(shape)]
-        if op in ("sum", "prod", "max", "min", "argmax", "argmin"):
-            return [x.reshape(shape) for x in self.reduce(record)]
-        return [getattr(self, op)(dtype, shape, *args)]
+        return self.apply(record)
 
-    def _moments(self, record: Record) -> Sequence[Tensor]:
+    def _welford(self, record: Record) -> Sequence[Tensor]:
         """The squares are taken about a constant, so that their first derivative needs no further sum."""
         source, dims, *options = record.args
         x = self.load(source)
@@ -135,28 +125,6 @@ class Evaluation(Evaluator):
         if record.op == "welford":
             return [mean, squares, torch.full_like(squares, count, dtype=torch.int64)]
         return [squares * (1 / (count - options[0]) if count > options[0] else math.inf), mean]
-
-    def flip(self, dtype: torch.dtype, shape: Sequence[int], source: Ref, dims: Any) -> Tensor:
-        return self.load(source).flip(dims)
-
-    def pad(
-        self, dtype: torch.dtype, shape: Sequence[int], source: Ref, widths: Any, value: Operand
-    ) -> Tensor:
-        return torch.nn.functional.pad(self.load(source), self.shapes.values(widths), value=self.plain(value))
-
-    def cat(self, dtype: torch.dtype, shape: Sequence[int], sources: Sequence[Ref], dim: int) -> Tensor:
-        return torch.cat([self.load(source) for source in sources], dim)
-
-    def triu(self, dtype: torch.dtype, shape: Sequence[int], source: Ref, diagonal: Any) -> Tensor:
-        return self.load(source).triu(diagonal if isinstance(diagonal, int) else self.plain(diagonal))
-
-    def look_up(self, x: Tensor, index: Tensor, dim: int) -> Tensor:
-        return x.gather(dim, index)
-
-    def index_select(
-        self, dtype: torch.dtype, shape: Sequence[int], source: Ref, index: Ref, dim: int
-    ) -> Tensor:
-        return self.load(source).index_select(dim, self.load(index, torch.int64).flatten()).reshape(shape)
 
 
 def _square(x: Tensor) -> Tensor:

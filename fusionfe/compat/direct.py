@@ -7,7 +7,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from fusionfe import validation
 from fusionfe.compat.definition import Definition
 from fusionfe.compat.modules import INTROSPECTION, MULTI_GPU, SCHEDULING, new_module, refusal
 from fusionfe.compat.printing import DirectPrinter
@@ -16,6 +15,7 @@ from fusionfe.records.handles import Scalar, Tensor
 from fusionfe.records.inputs import flatten_inputs
 from fusionfe.records.printing import format_program
 from fusionfe.records.program import Program
+from fusionfe.reference import validation
 
 
 class TensorView(Tensor):

@@ -14,9 +14,9 @@ from fusionfe.definition import FusionDefinition
 from fusionfe.executor.runtime.disk_cache import cache_root
 from fusionfe.fusion import Fusion
 from fusionfe.records.dtypes import DataType
-from fusionfe.records.ops import Operators
 from fusionfe.records.program import Const, Program, Ref
 from fusionfe.records.replay import call_again
+from fusionfe.records.table import OPS
 
 _FORMAT = "fusionfe definitions 1"
 _lock = threading.RLock()
@@ -151,7 +151,7 @@ def _record_again(calls: list[Any]) -> Fusion:
 
     with FusionDefinition() as fd:
         for op, args in calls:
-            if op.startswith("_") or not (hasattr(Operators, op) or op.startswith(("define_", "add_output"))):
+            if op not in OPS:
                 raise ValueError(op)
             values += call_again(fd, op, decode(args))
     return fd.fusion

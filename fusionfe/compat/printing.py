@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from fusionfe.records.dtypes import DATA_TYPES, DataType
-from fusionfe.records.elementwise import ELEMENTWISE, Rule, signature
+from fusionfe.records.elementwise import ELEMENTWISE, DtypeRule, dtypes_of
 from fusionfe.records.printing import Printer
 from fusionfe.records.program import Program, Record, Ref, ref
 
@@ -28,8 +28,8 @@ class DirectPrinter(Printer):
         op, args, lines = record.op, list(record.args), []
         if op in ("sum", "prod") and args[3] is DataType.Null:
             args[3] = record.types[0].data_type
-        if op in ELEMENTWISE and ELEMENTWISE[op].rule in (Rule.PROMOTE, Rule.FLOAT, Rule.TEST):
-            for i, dtype in enumerate(signature(self._program, record).operands):
+        if op in ELEMENTWISE and ELEMENTWISE[op].rule in (DtypeRule.PROMOTE, DtypeRule.FLOAT, DtypeRule.TEST):
+            for i, dtype in enumerate(dtypes_of(self._program, record).operands):
                 type = self._program.type_of(args[i])
                 if type.is_tensor and type.dtype is not dtype:
                     cast, args[i] = (args[i], DATA_TYPES[dtype]), ref(self._unused)

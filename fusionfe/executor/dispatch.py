@@ -17,7 +17,6 @@ from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Key, Keys
 from fusionfe.executor.launcher import Bind, Run
 from fusionfe.executor.nvfuser import nvfuser_launcher
 from fusionfe.executor.pipeline import Watch, compile_program
-from fusionfe.executor.reference import run_reference
 from fusionfe.executor.runtime import (
     EmulatorError,
     LaunchError,
@@ -39,6 +38,7 @@ from fusionfe.executor.signature import (
 from fusionfe.records.inputs import check_inputs, outlines
 from fusionfe.records.layout import with_strides
 from fusionfe.records.program import Program
+from fusionfe.reference.evaluator import run_reference
 from fusionfe.torch_private import plain_tensors
 
 BACKENDS = ("cuda", "emulator", "reference", "nvfuser")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusionfe import torch_private
-from fusionfe.executor import philox, recycling
+from fusionfe.executor import recycling
 from fusionfe.executor.emit.text import Magic, Service
 from fusionfe.executor.kernels import Loaded
 from fusionfe.executor.runtime.interface import Runtime
@@ -18,6 +18,7 @@ from fusionfe.ir.expr import Parameter
 from fusionfe.ir.graph import Call, CallerMemory, Graph, View, Write
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import Size, Sym, same
+from fusionfe.reference import philox
 
 Run = Callable[[Any, bool], list[torch.Tensor]]
 """Takes the inputs, and whether it may empty their list so that dead tensors are freed early."""

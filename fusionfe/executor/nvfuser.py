@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from fusionfe.executor.launcher import Run
-from fusionfe.ir.views import VIEWS
 from fusionfe.records.dtypes import TORCH_DTYPES, DataType, convert_number
 from fusionfe.records.program import Const, Program, Record, Ref
 from fusionfe.records.replay import call_again
+from fusionfe.records.table import VIEWS
 
 _NAME = "nvfuser_direct"
 _PACKAGE = Path(__file__).resolve().parents[1]

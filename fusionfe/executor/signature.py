@@ -13,8 +13,8 @@ import torch
 from fusionfe.ir.graph import Argument
 from fusionfe.ir.layout import VECTOR_BYTES, Layout
 from fusionfe.ir.sizes import Guards, Size
-from fusionfe.ir.views import VIEWS
 from fusionfe.records.program import Program, Ref
+from fusionfe.records.table import VIEWS
 
 LITERAL_SHAPES = 3
 """So many shapes of a program get kernels with literal sizes. Later ones share kernels that take sizes."""

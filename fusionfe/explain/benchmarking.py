@@ -12,11 +12,11 @@ import torch
 
 from fusionfe.executor.dispatch import Executor
 from fusionfe.executor.pipeline import wrapped
-from fusionfe.executor.reference import run_reference
 from fusionfe.explain import markup, timing, words
 from fusionfe.explain.report import Report, explain
 from fusionfe.records.inputs import check_inputs, copies_of
 from fusionfe.records.program import Program
+from fusionfe.reference.evaluator import run_reference
 
 _HEADS = ("", "bytes", "floor", "time", "of floor")
 

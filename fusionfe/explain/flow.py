@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from fusionfe.executor.signature import write_targets
 from fusionfe.explain.drawing import Box
-from fusionfe.ir.views import VIEWS
 from fusionfe.records.printing import Printer
 from fusionfe.records.program import Program, Record, Ref, refs_in
+from fusionfe.records.table import VIEWS
 
 
 def _op_name(record: Record) -> str:

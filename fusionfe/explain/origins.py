@@ -7,8 +7,8 @@ from fusionfe.executor.segment.hazards import reads, writes
 from fusionfe.executor.signature import write_targets
 from fusionfe.ir.dag import post_order
 from fusionfe.ir.graph import Call, Graph, Node, Read, Reduce, Stored, Write
-from fusionfe.ir.views import VIEWS
 from fusionfe.records.program import Program
+from fusionfe.records.table import VIEWS
 
 
 def _computed(segment: Segment) -> list[Node]:

@@ -9,26 +9,23 @@ from typing import Any
 import torch
 
 from fusionfe.ir import nodes
-from fusionfe.ir.dag import post_order
-from fusionfe.ir.expr import Expr, GeneratorState, Op, Parameter, literal
-from fusionfe.ir.graph import Argument, Call, Formula, Graph, Map, Node, View
-from fusionfe.ir.index import ZERO, Index, Loaded, at
+from fusionfe.ir.expr import Parameter
+from fusionfe.ir.graph import Argument, Call, Formula, Graph, Node, View
+from fusionfe.ir.index import Loaded, at
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.limits import check_limits
 from fusionfe.ir.memory import Memory, Value, fresh
-from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
+from fusionfe.ir.nodes import apply, cast, constant, own_index
+from fusionfe.ir.op_lowerings import Site, lower_record
 from fusionfe.ir.sizes import Shape, product, same_shape
-from fusionfe.ir.views import VIEWS, common_order, expanded, reduced_order, view_layout
+from fusionfe.ir.views import VIEW_LOWERINGS, common_order, expanded, reduced_order
 from fusionfe.records.calls import library_function
-from fusionfe.records.dtypes import Category, category, compute_dtype, real_dtype
-from fusionfe.records.elementwise import ELEMENTWISE, signature
+from fusionfe.records.dtypes import Category, category
 from fusionfe.records.inputs import input_behind
-from fusionfe.records.layout import memory_order
-from fusionfe.records.library import LIBRARY
-from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in
+from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in, substitute
 from fusionfe.records.shapes import Shapes
+from fusionfe.records.table import LIBRARY, OPS, REDUCTIONS, VIEWS, Tag, argument
 
-_REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin", "var", "var_mean", "welford")
 _SCATTERS = ("scatter", "index_put_accumulate")
 
 NumberOf = Callable[[int, bool], Any]
@@ -51,20 +48,15 @@ def _passed(slot: int, dtype: torch.dtype) -> Node:
     return cast(Formula(wide, (), Parameter(wide, slot, "real")), dtype)
 
 
-def _as_expr(scalar: Node) -> Expr:
-    done: dict[Node, Expr] = {}
-    for node in post_order([scalar], lambda node: node.operands):
-        if isinstance(node, Map):
-            done[node] = Op(node.dtype, node.name, tuple(done[operand] for operand in node.inputs))
-        else:
-            assert isinstance(node, Formula)
-            done[node] = node.value
-    return done[scalar]
-
-
 def _region(value: Value) -> int | None:
     contents = value.storage.contents
     return contents.region if isinstance(contents, Argument) else None
+
+
+def _with_kept_dims(node: Node, dims: Sequence[int], shape: Shape) -> Node:
+    """A reduction's result in its recorded shape, which may keep the reduced dims."""
+    index = [i for dim, i in enumerate(own_index(shape)) if dim not in dims or len(shape) == len(node.shape)]
+    return nodes.reindex(node, shape, index[: len(node.shape)])
 
 
 class _Lowering:
@@ -134,9 +126,6 @@ class _Lowering:
         node, dtype = self.memory.read(value), self.program.type_of(operand).dtype
         return node if dtype.is_floating_point else cast(node, dtype)  # An Index input may be int32.
 
-    def wide(self, operand: Operand, dtype: torch.dtype) -> Node:
-        return cast(self.node(operand), compute_dtype(dtype))
-
     def _lower(self, record: Record) -> Sequence[Value]:
         op, args = record.op, record.args
         if op == "add_output":
@@ -151,7 +140,9 @@ class _Lowering:
             return [fresh(size, torch.int64, Layout((), ())) for size in sizes]
         if op in LIBRARY:
             return self._call(record)
-        if op in VIEWS and isinstance(args[0], Ref):
+        if op in VIEWS and isinstance(args[0], Const):  # a `set` of a constant
+            return [fresh(self.node(args[0]), record.types[0].dtype, Layout((), ()))]
+        if op in VIEWS:
             return [self._view(record)]
 
         # Dims along which a result only repeats itself are computed once, and expanded.
@@ -161,14 +152,13 @@ class _Lowering:
         )
         layouts = [self.values[ref].layout for ref in refs_in(args)]
         order: Sequence[int] = range(len(shape))
-        if op in _REDUCTIONS:
-            order = reduced_order(layouts[0], args[1], len(shape))
-            results = [self._restore_dims(node, args[1], compact) for node in self._reduce(record)]
-        elif op in ELEMENTWISE or op in ("set", "cast", "clone", "segment_set", "flip"):
+        results = lower_record(Site(record, compact, self))
+        if op in REDUCTIONS:
+            dims = argument(record, "dims")
+            order = reduced_order(layouts[0], dims, len(shape))
+            results = [_with_kept_dims(node, dims, compact) for node in results]
+        elif Tag.KEEPS_ORDER in OPS[op].tags:
             order = common_order(layouts, len(shape))
-            results = [self._map(record, compact)]
-        else:
-            results = [getattr(self, f"_{op}")(record.types[0].dtype, compact, *args)]
         layout = Layout.dense(compact, order)
         results = [nodes.broadcast(node, compact) for node in results]
         if op == "segment_set":
@@ -188,12 +178,13 @@ class _Lowering:
         return self.inputs.setdefault(argument, fresh(argument, argument.dtype, argument.layout))
 
     def _view(self, record: Record) -> Value:
-        value = self.values[record.args[0]]
-        if layout := view_layout(record, value.layout, self.shapes):
+        source, *args = record.args
+        value, shape = self.values[source], self.shapes.of(record.results[0])
+        layout = VIEW_LOWERINGS[record.op](value.layout, shape, *substitute(tuple(args), self.shapes.value))
+        if isinstance(layout, Layout):
             return value.through(layout)
-        order = memory_order(record.args[1]) if record.op == "stride_order" else None
-        copy = fresh(self.memory.read(value), value.storage.dtype, Layout.dense(value.shape, order))
-        return copy.through(Layout.dense(self.shapes.of(record.results[0]), order))
+        copy = fresh(self.memory.read(value), value.storage.dtype, Layout.dense(value.shape, layout.order))
+        return copy.through(Layout.dense(shape, layout.order))
 
     def _call(self, record: Record) -> list[Value]:
         operands = list(dict.fromkeys(refs_in(record.args)))
@@ -212,7 +203,7 @@ class _Lowering:
     def _checked_index(self, record: Record) -> View:
         """A scatter's index, clamped and reported like a gather's. ATen would assert on the device."""
         index, dtype = self.node(record.args[1]), self.program.type_of(record.args[1]).dtype
-        size = self.shapes.of(record.args[0])[record.args[3] if record.op == "scatter" else 0]
+        size = self.shapes.of(record.args[0])[argument(record, "dim") if record.op == "scatter" else 0]
         if size == 0 and product(index.shape) != 0:
             raise RuntimeError("every index is out of range for a dim that is empty")
         least = 0 if record.op == "scatter" else -size
@@ -231,131 +222,3 @@ class _Lowering:
         if type.dtype == torch.float64 and ref in self.program.input_positions:
             return Parameter(type.dtype, self.program.input_positions[ref], "real")
         return self.shapes.value(ref)
-
-    def _map(self, record: Record, shape: Shape) -> Node:
-        if record.op in ELEMENTWISE:
-            dtypes = signature(self.program, record)
-            inputs = (cast(self.node(arg, shape), dtype) for arg, dtype in zip(record.args, dtypes.operands))
-            return apply(record.op, *inputs, dtype=dtypes.yields)
-        x = self.node(record.args[0], shape)
-        if record.op == "flip":
-            index = enumerate(own_index(shape))
-            return nodes.reindex(
-                x, shape, [i * -1 + (shape[d] - 1) if d in record.args[1] else i for d, i in index]
-            )
-        return cast(x, record.types[0].dtype) if record.op == "cast" else x
-
-    def _reduce(self, record: Record) -> list[Node]:
-        op, (source, dims, *options), dtype = record.op, record.args, record.types[0].dtype
-        x = self.node(source)
-        if op in ("argmax", "argmin"):
-            return [nodes.reduced(op, widened(x), dims, "index")]
-        if op in ("max", "min"):
-            return [nodes.reduced(op, widened(x), dims)]
-        if op in ("sum", "prod"):
-            x = widened(x if dtype == self.program.type_of(source).dtype else cast(x, dtype))
-            exact = not dtype.is_floating_point and not dtype.is_complex
-            total = nodes.reduced(op, cast(x, torch.int64) if exact else x, dims)
-            return [cast(total, dtype) if exact else total]
-
-        x = widened(x) if x.dtype.is_floating_point or x.dtype.is_complex else cast(x, torch.float64)
-        real = real_dtype(x.dtype)
-        parts = [apply(part, x, dtype=real) for part in ("real", "imag")] if x.dtype.is_complex else [x]
-        means, spreads = (
-            [nodes.reduced("moments", part, dims, name) for part in parts] for name in ("mean", "squares")
-        )
-        mean = apply("complex", *means, dtype=x.dtype) if x.dtype.is_complex else means[0]
-        squares = apply("add", *spreads) if x.dtype.is_complex else spreads[0]
-        count = product(x.shape[dim] for dim in dims)
-        if op == "welford":
-            return [mean, cast(squares, compute_dtype(record.types[1].dtype)), nodes.size_value(count)]
-        return [apply("truediv", squares, nodes.size_value(max(count - options[0], 0), real)), mean]
-
-    @staticmethod
-    def _restore_dims(node: Node, dims: Sequence[int], shape: Shape) -> Node:
-        """A reduction's result in its recorded shape, which may keep the reduced dims."""
-        index = [
-            i for dim, i in enumerate(own_index(shape)) if dim not in dims or len(shape) == len(node.shape)
-        ]
-        return nodes.reindex(node, shape, index[: len(node.shape)])
-
-    # The remaining ops. Each takes the result's dtype and shape, and the record's args.
-
-    def _full(self, dtype: torch.dtype, shape: Shape, _: Any, value: Operand, *rest: Any) -> Node:
-        return cast(self.node(value), dtype)
-
-    def _iota(
-        self, dtype: torch.dtype, shape: Shape, _: Any, start: Operand, step: Operand, *rest: Any
-    ) -> Node:
-        wide = compute_dtype(dtype) if dtype.is_floating_point or dtype.is_complex else torch.int64
-        result = cast(nodes.position(shape, own_index(shape)[0]), wide)
-        for name, operand, neutral in (("mul", step, 1), ("add", start, 0)):
-            if not isinstance(operand, Const) or operand.value != neutral:
-                result = apply(name, result, self.wide(operand, wide))
-        return cast(result, dtype)
-
-    def _draw(
-        self, name: str, dtype: torch.dtype, shape: Shape, seed: Operand | None, counter: Operand | None
-    ) -> Node:
-        state: list[Expr]
-        if seed is not None and counter is not None:
-            state = [_as_expr(cast(self.node(operand), torch.uint64)) for operand in (seed, counter)]
-        else:
-            first, ordinal = GeneratorState(torch.uint64, "offset"), literal(self.draws, torch.uint64)
-            state = [GeneratorState(torch.uint64, "seed"), Op(torch.uint64, "add", (first, ordinal))]
-            self.draws += 1
-        return nodes.drawn(name, compute_dtype(dtype), shape, *state)
-
-    def _uniform(self, dtype: torch.dtype, shape: Shape, *args: Any) -> Node:
-        u, low, high = (
-            self._draw("uniform", dtype, shape, *args[3:5]),
-            self.wide(args[0], dtype),
-            self.wide(args[1], dtype),
-        )
-        if (nodes.known_value(low), nodes.known_value(high)) != (0, 1):
-            u = apply("add", apply("mul", u, apply("sub", high, low)), low)
-        elif u.dtype == dtype:
-            return u
-        at_top = apply("eq", widened(cast(u, dtype)), widened(cast(high, dtype)), dtype=torch.bool)
-        return cast(apply("where", at_top, low, u), dtype)
-
-    def _normal(self, dtype: torch.dtype, shape: Shape, *args: Any) -> Node:
-        z = self._draw("normal", dtype, shape, *args[3:5])
-        return cast(
-            apply("add", apply("mul", z, self.wide(args[1], dtype)), self.wide(args[0], dtype)), dtype
-        )
-
-    def _pad(self, dtype: torch.dtype, shape: Shape, source: Ref, widths: Any, value: Operand) -> Node:
-        x, before = self.node(source), self.shapes.values(widths)[::2]
-        starts = [0] * (len(shape) - len(before)) + list(reversed(before))
-        return nodes.padded(x, shape, starts, cast(cast(self.node(value), dtype), x.dtype))
-
-    def _cat(self, dtype: torch.dtype, shape: Shape, sources: Sequence[Ref], dim: int) -> Node:
-        return nodes.joined([self.node(source) for source in sources], dim)
-
-    def _triu(self, dtype: torch.dtype, shape: Shape, source: Ref, diagonal: Any) -> Node:
-        x, index = self.node(source), own_index(shape)
-        above = index[-1] - index[-2] - self.shapes.value(diagonal)
-        return nodes.reindex(x, shape, index, [above], constant(0, x.dtype))
-
-    def _look_up(self, x: Node, shape: Shape, index: Sequence[Index], dim: int, chosen: Node) -> Node:
-        loaded = at(Loaded(cast(chosen, torch.int64), x.shape[dim]))
-        return nodes.reindex(
-            x, shape, [loaded if d == dim else ZERO if x.shape[d] == 1 else i for d, i in enumerate(index)]
-        )
-
-    def _gather(self, dtype: torch.dtype, shape: Shape, source: Ref, index: Ref, dim: int) -> Node:
-        return self._look_up(self.node(source), shape, own_index(shape), dim, self.node(index, shape))
-
-    _take_along_axis = _gather
-
-    def _index_select(self, dtype: torch.dtype, shape: Shape, source: Ref, index: Ref, dim: int) -> Node:
-        chosen, here = self.node(index), own_index(shape)
-        chosen = nodes.reindex(chosen, shape, [here[dim]] * len(chosen.shape))
-        return self._look_up(self.node(source), shape, here, dim, chosen)
-
-    def _embedding_fwd(self, dtype: torch.dtype, shape: Shape, index: Ref, weight: Ref) -> Node:
-        here = own_index(shape)
-        return self._look_up(
-            self.node(weight), shape, here[-2:], 0, nodes.reindex(self.node(index), shape, here[:-1])
-        )

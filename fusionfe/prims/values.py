@@ -13,8 +13,7 @@ from fusionfe import torch_private
 from fusionfe.definition import FusionDefinition
 from fusionfe.prims.traced import SYMBOLIC, Number, Size, plain, same, same_shape, shape_of, widened
 from fusionfe.records.dtypes import DATA_TYPES
-
-PREDICATES = {"eq", "ne", "lt", "le", "gt", "ge", "isfinite", "isinf", "isnan", "signbit", "logical_not"}
+from fusionfe.records.elementwise import ELEMENTWISE, LOGICAL, TEST
 
 # Size arithmetic is recorded, so that the compiler knows how sizes relate. The keys are SymPy's classes.
 _SIZE_ARITHMETIC = {
@@ -96,7 +95,12 @@ class Recorder:
         """An element-wise op, in the widest of the operands' dtypes and in no fewer than 32 bits of float."""
         dtype = widened(_common_dtype(operands))
         handle = getattr(self.ops, op)(*self._handles(operands, dtype))
-        return Value(self, handle, _common_shape(operands), torch.bool if op in PREDICATES else dtype)
+        return Value(
+            self,
+            handle,
+            _common_shape(operands),
+            torch.bool if ELEMENTWISE[op].rule in (TEST, LOGICAL) else dtype,
+        )
 
     def where(self, condition: Value, a: Operand, b: Operand) -> Value:
         dtype = _common_dtype((a, b))

@@ -1,1 +1,6 @@
-"""What the user said: handles, the ops, their dtype and shape rules, and printing."""
+"""What the user said: handles, the table of ops, programs, their shapes, printing and verifying."""
+
+from fusionfe.records import ops  # Its modules fill the table.
+from fusionfe.records.verifier import MalformedProgram, verify
+
+__all__ = ["MalformedProgram", "ops", "verify"]

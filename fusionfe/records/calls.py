@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from fusionfe import torch_private
-from fusionfe.records.library import LIBRARY, conformed
+from fusionfe.records.library import conformed
 from fusionfe.records.program import Const, Program, Record, Ref
+from fusionfe.records.table import reference_of
 
 
 def library_function(program: Program, record: Record, operands: Sequence[Ref]) -> Callable[..., Any]:
@@ -39,7 +40,7 @@ def library_function(program: Program, record: Record, operands: Sequence[Ref]) 
         call = f"{text(op)}({', '.join([*map(text, args), *[named] * bool(kwargs)])})"
     else:
         wanted = record.types
-        call = f"{text(LIBRARY[record.op])}({', '.join(map(text, record.args))})"
+        call = f"{text(reference_of(record))}({', '.join(map(text, record.args))})"
 
     kept = {f"r{i}": entry for i, entry in enumerate(wanted) if entry}
     conditions = []

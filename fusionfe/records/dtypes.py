@@ -149,3 +149,8 @@ def convert_tensor(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if x.is_complex() and not dtype.is_complex and dtype is not torch.bool:
         x = x.real
     return x.to(compute_dtype(x.dtype)).to(dtype)
+
+
+def for_accumulating(x: torch.Tensor) -> torch.Tensor:
+    """x in the dtype that is accumulated in: at least float32, or else int64."""
+    return x.to(compute_dtype(x.dtype) if x.is_floating_point() or x.is_complex() else torch.int64)

@@ -118,4 +118,4 @@ class Tensor(Val):
 
 ScalarLike = Scalar | Number
 SizeLike = Scalar | int
-Value = Val | Number
+ValLike = Val | Number

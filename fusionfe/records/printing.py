@@ -1,7 +1,5 @@
 """Prints a program as the Python function that records it again."""
 
-import functools
-import inspect
 import math
 from typing import Any
 
@@ -9,8 +7,8 @@ import torch
 
 from fusionfe.records.arguments import constant, plain_number
 from fusionfe.records.dtypes import Number
-from fusionfe.records.ops import Operators
 from fusionfe.records.program import Const, Program, Record, Ref
+from fusionfe.records.table import OPS, named
 from fusionfe.torch_private import is_op_overload
 
 
@@ -28,11 +26,6 @@ def format_number(value: Number) -> str:
     if isinstance(value, complex):
         return f"complex({format_number(value.real)}, {format_number(value.imag)})"
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
-
-
-@functools.cache
-def _parameters(op: str) -> list[inspect.Parameter]:
-    return list(inspect.signature(getattr(Operators, op)).parameters.values())[1:]
 
 
 class Printer:
@@ -61,8 +54,8 @@ class Printer:
     def _call(self, record: Record) -> str:
         op, args = record.op, record.args
         if op == "define_tensor":
-            options = dict(zip(("shape", "contiguity", "dtype", "is_cpu", "stride_order"), args))
-            if args[4] == tuple(reversed(range(len(args[0])))):
+            options = named(op, args)
+            if options["stride_order"] == tuple(reversed(range(len(options["shape"])))):
                 del options["stride_order"]
             return f"fd.define_tensor({', '.join(f'{key}={self._text(x)}' for key, x in options.items())})"
         if op == "define_scalar":
@@ -75,7 +68,7 @@ class Printer:
             overload, positional, results = (self._text(args[i]) for i in (0, 1, 3))
             return f"fd.ops.aten({overload}, {positional}, {{{kwargs}}}, {results})"
         texts = []
-        for parameter, arg in zip(_parameters(op), args):
+        for parameter, arg in zip(OPS[op].parameters.values(), args):
             if parameter.default is parameter.empty:
                 texts.append(self._text(arg))
             elif arg is not parameter.default:

@@ -118,7 +118,7 @@ class Const:
 
 
 Operand = Ref | Const
-Size = int | Ref  # An entry of a shape, a slice bound or a pad width.
+SizeEntry = int | Ref  # An entry of a shape, a slice bound or a pad width.
 
 
 def substitute(arg: Any, replace: Callable[[Operand], Any]) -> Any:

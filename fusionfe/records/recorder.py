@@ -15,7 +15,7 @@ from fusionfe.records.program import (
     Operand,
     Record,
     Ref,
-    Size,
+    SizeEntry,
     Type,
     describe_origin,
     ref,
@@ -23,9 +23,9 @@ from fusionfe.records.program import (
 )
 from fusionfe.records.promotion import check_fits
 from fusionfe.records.scalars import scalar_value
+from fusionfe.records.table import VIEWS
 
 _INDEX = SCALAR_TYPES[DataType.Index]
-_REARRANGING = ("set", "broadcast", "broadcast_in_dim", "expand", "reshape", "permute", "squeeze", "slice")
 _INTEGER_TESTS = ("mod", "fmod", "remainder", "bitwise_and")  # `if size % 2:` is never a test for None.
 _FINISHED = "Attempting to add to a completed definition!"
 
@@ -140,7 +140,7 @@ class Recorder:
         """A condition gives its value, or raises if that is not known. Any other handle is true."""
         is_bool = x.type.dtype is torch.bool
         if isinstance(x, Tensor):
-            while is_bool and self.producer(x).op in _REARRANGING:
+            while is_bool and self.producer(x).op in VIEWS:
                 x = self.first_operand(x)
             if not is_bool or self.producer(x).op == "define_tensor":
                 return True
@@ -185,7 +185,7 @@ class Recorder:
     def optional_scalar(self, x: Any, what: str) -> Operand | None:
         return None if x is None else self.scalar(x, what).operand
 
-    def size_entry(self, x: Any, what: str) -> Size:
+    def size_entry(self, x: Any, what: str) -> SizeEntry:
         if not isinstance(x, Scalar):
             return integer(x, what)
         if category(x.type.dtype) is not Category.INTEGER:
@@ -193,7 +193,7 @@ class Recorder:
         operand = self.value(x).operand
         return operand if isinstance(operand, Ref) else int(operand.value.real)
 
-    def sizes(self, values: Any, what: str) -> tuple[Size, ...]:
+    def sizes(self, values: Any, what: str) -> tuple[SizeEntry, ...]:
         return tuple([self.size_entry(x, what) for x in sequence(values, what)])
 
     def bounds(self, x: Any, low: Any, high: Any) -> list[Val]:

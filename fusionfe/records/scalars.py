@@ -1,31 +1,13 @@
 """Arithmetic on scalars, done on the host: for sizes, and for the conditions that Python may branch on."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fusionfe.records.dtypes import Category, category, convert_number, convert_tensor
-from fusionfe.records.elementwise import evaluate, signature_for
+from fusionfe.records.elementwise import ELEMENTWISE, dtypes_for, evaluate
 from fusionfe.records.program import Operand, Record, Type
-
-# Integer ops that stay symbolic. The divisions do for a non-negative dividend and a positive divisor.
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "maximum": max,
-    "minimum": min,
-}
-_DIVISIONS = {
-    "floordiv": operator.floordiv,
-    "remainder": operator.mod,
-    "div": operator.floordiv,
-    "mod": operator.mod,
-    "fmod": operator.mod,
-}
 
 
 def scalar_value(
@@ -41,14 +23,13 @@ def scalar_value(
     if dtype in (torch.int32, torch.int64) and all(are_integers):
         if op == "cast":
             return args[0]
-        if op in _ARITHMETIC:
-            return _ARITHMETIC[op](*args)
-        if op in _DIVISIONS and args[1] > 0 and (op in ("floordiv", "remainder") or args[0] >= 0):
-            return _DIVISIONS[op](*args)
+        on_sizes = ELEMENTWISE[op].on_sizes
+        if on_sizes and (size := on_sizes(*args)) is not None:
+            return size
     tensors = [
         torch.tensor(convert_number(int(x), type.dtype) if is_integer else x, dtype=type.dtype, device="cpu")
         for x, type, is_integer in zip(args, types, are_integers)
     ]
     if op == "cast":
         return convert_tensor(tensors[0], dtype).item()
-    return evaluate(op, signature_for(op, types), tensors).item()
+    return evaluate(op, dtypes_for(op, types), tensors).item()

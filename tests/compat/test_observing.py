@@ -1,11 +1,12 @@
 """Profiles, timers and dumps."""
 
+import dataclasses
 import time
 
 import pytest
 import torch
 
-from fusionfe.records.library import LIBRARY
+from fusionfe.records.table import OPS
 
 
 def product_and_softmax(module):
@@ -49,7 +50,8 @@ def test_profile(direct, x):
 
 def test_profile_tells_which_step_took_the_time(nvfuser, monkeypatch):
     monkeypatch.setenv("FUSIONFE_BACKEND", "emulator")
-    monkeypatch.setitem(LIBRARY, "matmul", lambda a, b: time.sleep(0.3) or a @ b)
+    slow = dataclasses.replace(OPS["matmul"], reference=lambda a, b: time.sleep(0.3) or a @ b)
+    monkeypatch.setitem(OPS, "matmul", slow)
     fd = product_and_softmax(nvfuser)
     with pytest.raises(ValueError, match="profile=True"):
         fd.profile()

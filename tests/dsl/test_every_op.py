@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from fusionfe import DataType, FusionDefinition
+from fusionfe.records import verify
 from fusionfe.records.dtypes import DATA_TYPES, compute_dtype, convert_number
 from fusionfe.records.elementwise import ELEMENTWISE
-from fusionfe.records.library import LIBRARY
 from fusionfe.records.ops import Operators
+from fusionfe.records.table import LIBRARY
 from tests.dsl.test_programs import flatten, rebuilt
 from tests.samples import assert_same, operand_grid, special_values
 
@@ -106,6 +107,7 @@ def record(calls, inputs):
 def agree(calls, inputs, device, layouts):
     fd, ops = record(calls, {name: layouts[0](x.to(device)) for name, x in inputs.items()})
     assert rebuilt(fd).program == fd.program
+    verify(fd.program)
     for layout in layouts:
         outputs = fd.execute([layout(x.to(device)) for x in inputs.values()])
         expected = fd.execute([layout(x) for x in inputs.values()], "reference")

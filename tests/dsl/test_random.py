@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusionfe import DataType, FusionDefinition
-from fusionfe.executor.philox import philox
+from fusionfe.reference.philox import philox
 from tests.samples import assert_same
 
 

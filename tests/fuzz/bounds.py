@@ -11,10 +11,10 @@ import math
 import torch
 import torch.nn.functional as F
 
-from fusionfe.executor.reference import Evaluator
 from fusionfe.records.dtypes import compute_dtype, convert_tensor
-from fusionfe.records.elementwise import ELEMENTWISE, evaluate, signature
+from fusionfe.records.elementwise import ELEMENTWISE, dtypes_of, evaluate
 from fusionfe.records.program import Const
+from fusionfe.reference.evaluator import Evaluator
 
 _UNKNOWN = math.inf
 _ROUNDED = {
@@ -125,7 +125,7 @@ class Bounded(Evaluator):
         result = results[0]
         if op in ELEMENTWISE:
             operands = [self._operand(arg) for arg in args]
-            return [_elementwise(op, signature(self.program, record), operands, result)]
+            return [_elementwise(op, dtypes_of(self.program, record), operands, result)]
         if op in ("uniform", "normal"):
             return [_ulps(32, wide(result).abs() + 4, result.dtype)]
         if op == "cat":

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fusionfe import FusionDefinition
-from fusionfe.executor import philox
 from fusionfe.executor.runtime import Kernel, compile_cubin, cuda_runtime, emulator_runtime
 from fusionfe.records.dtypes import convert_tensor
-from fusionfe.records.elementwise import CUDA_TYPES, ELEMENTWISE, cuda_expression, evaluate, signature
+from fusionfe.records.elementwise import CUDA_TYPES, ELEMENTWISE, cuda_expression, dtypes_of, evaluate
+from fusionfe.reference import philox
 from tests.samples import INF, NAN, assert_same, operand_grid
 
 THREADS = 320
@@ -48,7 +48,7 @@ def uses(dtype, inputs):
             getattr(fd.ops, name)(*[fd.define_scalar(inputs[k].dtype) for k in order])
         except RuntimeError:
             continue
-        dtypes = signature(fd.program, fd.program.records[-1])
+        dtypes = dtypes_of(fd.program, fd.program.records[-1])
         if dtypes.compute is dtype:
             expression = cuda_expression(name, dtype).format(*[f"a{k}" for k in order])
             yield name, (dtypes.yields, expression), evaluate(name, dtypes, [inputs[k] for k in order])

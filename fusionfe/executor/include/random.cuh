@@ -1,4 +1,4 @@
-// Philox4x32-10 and its distributions. executor/philox.py computes the same function.
+// Philox4x32-10 and its distributions. reference/philox.py computes the same function.
 #pragma once
 #include "primitives.cuh"
 

@@ -10,6 +10,7 @@ import torch
 from fusionfe.prims.rules.table import Result, rule
 from fusionfe.prims.traced import Number, same, widened
 from fusionfe.prims.values import Operand, Value
+from fusionfe.records.table import OPS, Tag
 
 
 def _promoted(out: Result, operands: tuple[Any, ...], dtype: torch.dtype, rounded: bool) -> list[Any]:
@@ -42,20 +43,18 @@ def _both(name: str) -> str:
     return f"aten.{name} prims.{name}"
 
 
-_SMOOTH = """
+_SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor cos cosh erf
-    erfc erfinv exp exp2 expm1 gcd lgamma log log10 log1p log2 maximum minimum mul neg reciprocal relu
-    rsqrt sigmoid sin sinh sqrt tan tanh
+    erfc erfinv exp exp2 expm1 fmod gcd lgamma log log10 log1p log2 maximum minimum mul neg reciprocal relu
+    remainder rsqrt sigmoid sign sin sinh sqrt tan tanh
 """
 _RENAMED = {
     "prims.erf_inv": "erfinv",
     "aten.bitwise_left_shift aten.__lshift__ prims.shift_left": "bitwise_left_shift",
     "aten.bitwise_right_shift aten.__rshift__ prims.shift_right_arithmetic": "bitwise_right_shift",
 }
-for _names, _op in ({_both(name): name for name in _SMOOTH.split()} | _RENAMED).items():
-    pointwise(_names)(functools.partial(_map, _op))
-for _op in ("fmod", "remainder", "sign"):
-    pointwise(_both(_op), rounded=True)(functools.partial(_map, _op))
+for _names, _op in ({_both(name): name for name in _SAME_NAME.split()} | _RENAMED).items():
+    pointwise(_names, rounded=Tag.STEPPED in OPS[_op].tags)(functools.partial(_map, _op))
 
 
 def _to_whole(op: str, x: Value) -> Value:

@@ -1,6 +1,6 @@
-"""`fd.ops`: each method checks its arguments, works out the result types and appends a record.
+"""`fd.ops`: the entries of the table of ops, by family. `table.py` says what an entry is.
 
-A few ops (`batch_norm`, `rand_like`, an embedding with `max_norm`) record the simpler ops they are made of.
+A few methods (`batch_norm`, `rand_like`) are no entries: they record the simpler ops that they are made of.
 """
 
 from collections.abc import Callable

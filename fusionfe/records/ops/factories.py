@@ -1,31 +1,84 @@
 """Ops that make a tensor out of scalars."""
 
 import cmath
+import math
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from fusionfe.records.arguments import atomic_call, check_sizes
-from fusionfe.records.dtypes import TORCH_DTYPES, Category, DataType, category, to_data_type
+from fusionfe.records.dtypes import (
+    TORCH_DTYPES,
+    Category,
+    DataType,
+    Number,
+    category,
+    compute_dtype,
+    to_data_type,
+)
 from fusionfe.records.handles import ScalarLike, SizeLike, Tensor
 from fusionfe.records.ops.views import ViewOps, made_dim
-from fusionfe.records.program import SCALAR_TYPES, Const, Size, Type
+from fusionfe.records.program import SCALAR_TYPES, Const, Operand, SizeEntry, Type
+from fusionfe.records.shapes import Shape, Shapes
+from fusionfe.records.table import LONG, OpContext, Tag, op
 
-RANDOM_OPS = ("uniform", "normal")  # Their args are (a, b, shape, rng_seed, rng_offset, dtype).
 
-
-def _tensor_type(sizes: Sequence[Size], dtype: DataType) -> Type:
+def _tensor_type(sizes: Sequence[SizeEntry], dtype: DataType) -> Type:
     check_sizes(sizes, least=0)
     return SCALAR_TYPES[dtype].with_dims(map(made_dim, sizes))
 
 
+def _random_shape(shapes: Shapes, a: Operand, b: Operand, entries: Sequence[SizeEntry], *_: Any) -> Shape:
+    return shapes.new(entries)
+
+
+def _iota(out: OpContext, length: int, start: Number, step: Number, _: DataType) -> torch.Tensor:
+    wide = compute_dtype(out.dtype) if category(out.dtype) >= Category.FLOATING else torch.int64
+    return out.scalar(start, wide) + torch.arange(length, device=out.device).to(wide) * out.scalar(step, wide)
+
+
+def _uniform(
+    out: OpContext,
+    a: Number,
+    b: Number,
+    shape: Sequence[int],
+    seed: int | None,
+    offset: int | None,
+    _: DataType,
+) -> torch.Tensor:
+    wide = compute_dtype(out.dtype)
+    low, high = out.scalar(a, wide), out.scalar(b, wide)
+    x = out.draw("uniform", seed, offset, math.prod(shape), wide).view(shape) * (high - low) + low
+    return torch.where(x.to(out.dtype).to(wide) == high.to(out.dtype).to(wide), low, x)
+
+
+def _normal(
+    out: OpContext,
+    mean: Number,
+    std: Number,
+    shape: Sequence[int],
+    seed: int | None,
+    offset: int | None,
+    _: DataType,
+) -> torch.Tensor:
+    wide = compute_dtype(out.dtype)
+    z = out.draw("normal", seed, offset, math.prod(shape), wide).view(shape)
+    return z * out.scalar(std, wide) + out.scalar(mean, wide)
+
+
 class FactoryOps(ViewOps):
-    @atomic_call
+    @op(
+        shape=lambda shapes, sizes, *_: shapes.new(sizes),
+        reference=lambda out, _, value, __: out.scalar(value),
+    )
     def full(self, shape: Sequence[SizeLike], fill_value: ScalarLike, dtype: DataType) -> Tensor:
         """A tensor of `fill_value` cast to `dtype`."""
         sizes, dtype = self._recorder.sizes(shape, "shape"), to_data_type(dtype)
         value = self._recorder.scalar(fill_value, "fill_value").operand
         return self._recorder.record("full", (sizes, value, dtype), _tensor_type(sizes, dtype))
 
-    @atomic_call
+    @op(shape=lambda shapes, length, *_: shapes.new([length]), reference=_iota)
     def iota(
         self,
         length: SizeLike,
@@ -50,7 +103,7 @@ class FactoryOps(ViewOps):
 
     def _random(
         self,
-        op: str,
+        name: str,
         a: ScalarLike,
         b: ScalarLike,
         shape: Sequence[SizeLike],
@@ -69,9 +122,9 @@ class FactoryOps(ViewOps):
         if any(category(x.type.dtype) is not Category.INTEGER for x in state):
             raise RuntimeError("rng_seed and rng_offset must be integers")
         args = (*parameters, sizes, *([x.operand for x in state] or (None, None)), dtype)
-        return recorder.record(op, args, _tensor_type(sizes, dtype))
+        return recorder.record(name, args, _tensor_type(sizes, dtype))
 
-    @atomic_call
+    @op(Tag.RANDOM, shape=_random_shape, reference=_uniform, cost=LONG)
     def uniform(
         self,
         minval: ScalarLike,
@@ -85,7 +138,7 @@ class FactoryOps(ViewOps):
         """Random values in [minval, maxval). Without a seed and an offset they follow torch's generator."""
         return self._random("uniform", minval, maxval, shape, rng_seed, rng_offset, dtype)
 
-    @atomic_call
+    @op(Tag.RANDOM, shape=_random_shape, reference=_normal, cost=LONG)
     def normal(
         self,
         mean: ScalarLike,

@@ -4,12 +4,23 @@ from collections.abc import Sequence
 
 import torch
 
-from fusionfe.records.arguments import atomic_call, flag, sequence, wrap_dim, wrap_dims
-from fusionfe.records.dtypes import Category, DataType, category, convert_number
+from fusionfe.records.arguments import flag, sequence, wrap_dim, wrap_dims
+from fusionfe.records.dtypes import Category, DataType, Number, category, convert_number
 from fusionfe.records.handles import ScalarLike, SizeLike, Tensor
 from fusionfe.records.ops.reductions import ReductionOps
-from fusionfe.records.program import ONE, Const, Dim
+from fusionfe.records.program import ONE, Const, Dim, Operand, Ref, SizeEntry
 from fusionfe.records.promotion import match_dims
+from fusionfe.records.shapes import (
+    Shape,
+    Shapes,
+    check_same,
+    like_operand,
+    match_sizes,
+    replace_dim,
+    show,
+    slice_range,
+)
+from fusionfe.records.table import OpContext, Tag, op
 
 
 def check_index(index: Tensor) -> None:
@@ -17,8 +28,107 @@ def check_index(index: Tensor) -> None:
         raise RuntimeError(f"an index must have an integer dtype, got {index.dtype()}")
 
 
+# Shape rules
+
+
+def _padded_shape(shapes: Shapes, x: Ref, entries: Sequence[SizeEntry], value: Operand) -> Shape:
+    shape, widths = list(shapes.of(x)), shapes.values(entries)
+    for i, (before, after) in enumerate(zip(widths[::2], widths[1::2]), 1):
+        shape[-i] = shape[-i] + before + after
+        if shape[-i] < 0:
+            raise RuntimeError(f"pad widths {show(widths)} crop more than the sizes {show(shapes.of(x))}")
+    return tuple(shape)
+
+
+def _joined_shape(shapes: Shapes, tensors: Sequence[Ref], dim: int) -> Shape:
+    first = shapes.of(tensors[0])
+    for x in tensors[1:]:
+        check_same(f"sizes other than of dim {dim}", replace_dim(first, dim), replace_dim(shapes.of(x), dim))
+    return replace_dim(first, dim, sum(shapes.of(x)[dim] for x in tensors))
+
+
+def _select_shape(shapes: Shapes, x: Ref, index: SizeEntry, dim: int) -> Shape:
+    position, size = shapes.value(index), shapes.of(x)[dim]
+    if position < 0 or position >= size:
+        raise RuntimeError(f"index {int(position)} is out of range for a dim of size {int(size)}")
+    return replace_dim(shapes.of(x), dim)
+
+
+def check_within(index: Shape, x: Shape, dim: int | None) -> None:
+    if any(i != dim and size > room for i, (size, room) in enumerate(zip(index, x))):
+        raise RuntimeError(f"an index of sizes {show(index)} exceeds {show(x)}")
+
+
+def _gathered_from(x: Shape, dim: int, shape: Shape) -> Shape:
+    if x[dim] == 0 and all(size != 0 for size in shape):
+        raise RuntimeError(f"every index is out of range for dim {dim}, which is empty")
+    return shape
+
+
+def _index_select_shape(shapes: Shapes, x: Ref, index: Ref, dim: int) -> Shape:
+    return _gathered_from(shapes.of(x), dim, replace_dim(shapes.of(x), dim, *(shapes.of(index) or (1,))))
+
+
+def _gather_shape(shapes: Shapes, x: Ref, index: Ref, dim: int) -> Shape:
+    check_within(shapes.of(index), shapes.of(x), dim)
+    return _gathered_from(shapes.of(x), dim, shapes.of(index))
+
+
+def _take_along_axis_shape(shapes: Shapes, x: Ref, index: Ref, dim: int) -> Shape:
+    pairs = enumerate(zip(shapes.dims(x), shapes.dims(index)))
+    shape = tuple(pair[1][0] if i == dim else match_sizes(pair) for i, pair in pairs)
+    return _gathered_from(shapes.of(x), dim, shape)
+
+
+def _embedding_shape(shapes: Shapes, index: Ref, weight: Ref) -> Shape:
+    return _gathered_from(shapes.of(weight), 0, shapes.of(index) + shapes.of(weight)[1:])
+
+
+# References
+
+
+def _movable(x: torch.Tensor) -> torch.Tensor:
+    """x in a dtype that torch can move around, which it cannot always do with float8 and uint64."""
+    if x.dtype is torch.uint64:
+        return x.view(torch.int64)
+    return x.float() if x.is_floating_point() and x.itemsize == 1 else x
+
+
+def _padded(out: OpContext, x: torch.Tensor, widths: Sequence[int], value: Number) -> torch.Tensor:
+    result = part = out.scalar(value).expand(out.shape).clone()
+    for dim, before in enumerate(widths[::2], 1):
+        start, length = slice_range(x.shape[-dim], max(-before, 0), max(out.shape[-dim] - before, 0))
+        x, part = x.narrow(-dim, start, length), part.narrow(-dim, before + start if length else 0, length)
+    part.copy_(x)
+    return result
+
+
+def _checked(out: OpContext, index: torch.Tensor, size: int) -> torch.Tensor:
+    index = index.to(torch.int64)
+    if out.has_values and 0 not in out.shape and (wrong := index[(index < 0) | (index >= size)]).numel():
+        raise RuntimeError(f"index {wrong[0].item()} is out of range for a dim of size {size}")
+    return index
+
+
+def _gathered(out: OpContext, x: torch.Tensor, index: torch.Tensor, dim: int) -> torch.Tensor:
+    return _movable(x).gather(dim, _checked(out, index, x.shape[dim]))
+
+
+def _taken_along(out: OpContext, x: torch.Tensor, index: torch.Tensor, dim: int) -> torch.Tensor:
+    return _gathered(out, x.expand(replace_dim(out.shape, dim, -1)), index.expand(out.shape), dim)
+
+
+def _index_selected(out: OpContext, x: torch.Tensor, index: torch.Tensor, dim: int) -> torch.Tensor:
+    along_dim = index.reshape(out.shape[dim], *[1] * (x.ndim - dim - 1))
+    return _gathered(out, x, along_dim.expand(out.shape), dim)
+
+
+def _embedded(out: OpContext, index: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return _gathered(out, weight, index.flatten()[:, None].expand(-1, out.shape[-1]), 0).reshape(out.shape)
+
+
 class IndexingOps(ReductionOps):
-    @atomic_call
+    @op(shape=_padded_shape, reference=_padded)
     def pad(self, arg: Tensor, pad_widths: Sequence[SizeLike], value: ScalarLike | None = None) -> Tensor:
         """Pads with `value`, or zero. Widths are (before, after) from the last dim back; negatives crop."""
         x, widths = self._recorder.tensor(arg), self._recorder.sizes(pad_widths, "pad_widths")
@@ -45,7 +155,11 @@ class IndexingOps(ReductionOps):
                 dims[-i] = Dim.made(-1)
         return self._recorder.record("pad", (x, widths, fill.operand), arg.type.with_dims(dims))
 
-    @atomic_call
+    @op(
+        shape=_joined_shape,
+        reference=lambda out, tensors, dim: torch.cat([_movable(x) for x in tensors], dim),
+        unrecorded="manual_padding",
+    )
     def cat(self, tensors: Sequence[Tensor], dim: int = 0, manual_padding: bool = False) -> Tensor:
         """Joins tensors of one dtype. With `manual_padding` they are `pad` results of the final size."""
         tensors = sequence(tensors, "tensors")
@@ -80,14 +194,14 @@ class IndexingOps(ReductionOps):
             raise RuntimeError(f"with manual_padding, each tensor must be the result of a pad of dim {dim}")
         return self._recorder.first_operand(x)
 
-    @atomic_call
+    @op(Tag.KEEPS_ORDER, shape=like_operand, reference=lambda out, x, dims: _movable(x).flip(dims))
     def flip(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
         """A copy with `dims` reversed."""
         x = self._recorder.tensor(arg)
         flipped = tuple(sorted(wrap_dims(dims, arg.ndim or 1))) if arg.ndim else ()
         return self._recorder.record("flip", (x, flipped), arg.type.dense())
 
-    @atomic_call
+    @op(shape=like_operand, reference=lambda out, x, diagonal: _movable(x).triu(diagonal))
     def triu(self, arg: Tensor, diagonal: SizeLike = 0) -> Tensor:
         """Zeroes what lies below `diagonal` in the last two dims."""
         x = self._recorder.tensor(arg)
@@ -96,7 +210,7 @@ class IndexingOps(ReductionOps):
         diagonal_entry = self._recorder.size_entry(diagonal, "diagonal")
         return self._recorder.record("triu", (x, diagonal_entry), arg.type.dense())
 
-    @atomic_call
+    @op(shape=_index_select_shape, reference=_index_selected)
     def index_select(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
         """The slices of `dim` at `index`, which has at most one dim of a size other than 1."""
         self._recorder.tensor(arg)
@@ -112,7 +226,7 @@ class IndexingOps(ReductionOps):
         dims[dim] = index.type.dims[0] if index.ndim else ONE
         return self._recorder.record("index_select", (*operands, dim), arg.type.with_dims(dims).dense())
 
-    @atomic_call
+    @op(Tag.VIEW, shape=_select_shape, reference=lambda out, x, index, dim: x.select(dim, index))
     def select(self, arg: Tensor, index: SizeLike | Tensor, dim: int) -> Tensor:
         """`arg` at `index` of `dim`, without that dim. It is a view, unless `index` is a 0-d tensor."""
         x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim)
@@ -131,14 +245,14 @@ class IndexingOps(ReductionOps):
         check_index(index)
         return index
 
-    @atomic_call
+    @op(shape=_gather_shape, reference=_gathered)
     def gather(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
         """As `torch.gather`: the result has the shape of `index`."""
         index, dim = self._gather_index(arg, index), wrap_dim(dim, arg.ndim)
         type = arg.type.with_dims(index.type.dims).dense()
         return self._recorder.record("gather", (arg.operand, index.operand, dim), type)
 
-    @atomic_call
+    @op(shape=_take_along_axis_shape, reference=_taken_along)
     def take_along_axis(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
         """As `gather`, but the other dims of `arg` and `index` match or broadcast."""
         index, dim = self._gather_index(arg, index), wrap_dim(dim, arg.ndim)
@@ -146,7 +260,11 @@ class IndexingOps(ReductionOps):
         type = arg.type.with_dims(pair[1] if i == dim else match_dims(pair) for i, pair in pairs).dense()
         return self._recorder.record("take_along_axis", (arg.operand, index.operand, dim), type)
 
-    @atomic_call
+    @op(
+        shape=_embedding_shape,
+        reference=_embedded,
+        unrecorded="padding_idx max_norm norm_type scale_grad_by_freq sparse",
+    )
     def embedding_fwd(
         self,
         input: Tensor,

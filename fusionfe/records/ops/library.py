@@ -1,14 +1,16 @@
 """Ops that run as calls into torch: scans, sorting, scatters, matrix products, attention and any ATen op."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 
+from fusionfe.records import attention
 from fusionfe.records.arguments import (
-    atomic_call,
+    Method,
     check_sizes,
     constant,
     flag,
@@ -17,13 +19,24 @@ from fusionfe.records.arguments import (
     sequence,
     wrap_dim,
 )
-from fusionfe.records.dtypes import TORCH_DTYPES, to_data_type
-from fusionfe.records.handles import ScalarLike, SizeLike, Tensor, Val, Value
-from fusionfe.records.ops.indexing import check_index
+from fusionfe.records.dtypes import (
+    TORCH_DTYPES,
+    Number,
+    convert_number,
+    convert_tensor,
+    for_accumulating,
+    to_data_type,
+)
+from fusionfe.records.elementwise import ELEMENTWISE
+from fusionfe.records.handles import ScalarLike, SizeLike, Tensor, Val, ValLike
+from fusionfe.records.ops.indexing import check_index, check_within
 from fusionfe.records.ops.reductions import check_ordered
 from fusionfe.records.ops.views import ViewOps, made_dim
-from fusionfe.records.program import Dim, Type
+from fusionfe.records.program import Dim, Operand, Ref, SizeEntry, Type
 from fusionfe.records.promotion import broadcast_dims
+from fusionfe.records.reduction_kinds import MAX, MIN, PROD, SUM, ReductionKind
+from fusionfe.records.shapes import Shape, Shapes, check_same, like_operand, replace_dim
+from fusionfe.records.table import OPS, Tag, op
 from fusionfe.torch_private import is_op_overload, mutates_arguments
 
 AtenResult = tuple[torch.dtype, Sequence[SizeLike], Sequence[SizeLike]] | None
@@ -37,35 +50,149 @@ def _check_one_dtype(*tensors: Tensor | None) -> None:
         raise RuntimeError(f"the operands must have the same dtype, got {dtypes}")
 
 
+# Shape rules
+
+
+def _topk_shape(shapes: Shapes, x: Ref, k: SizeEntry, dim: int, *_: Any) -> Shape:
+    count, size = shapes.value(k), shapes.of(x)[dim]
+    if count < 0 or count > size:
+        raise RuntimeError(f"k must be between 0 and the size {int(size)}, got {int(count)}")
+    return replace_dim(shapes.of(x), dim, count)
+
+
+def _scatter_shape(shapes: Shapes, x: Ref, index: Ref, source: Operand, dim: int) -> Shape:
+    check_within(shapes.of(index), shapes.of(x), dim)
+    check_within(shapes.of(index), shapes.of(source), None)
+    return shapes.of(x)
+
+
+def _index_put_shape(shapes: Shapes, x: Ref, index: Ref, value: Ref) -> Shape:
+    check_same("the sizes of value and of the rows", shapes.of(value), shapes.of(index) + shapes.of(x)[1:])
+    return shapes.of(x)
+
+
+def _matmul_shape(shapes: Shapes, left: Ref, right: Ref) -> Shape:
+    a, b = shapes.of(left), shapes.of(right)
+    check_same("the contracted sizes", a[-1:], b[-2:][:1])
+    batch = shapes.broadcast([shapes.dims(left)[:-2], shapes.dims(right)[:-2]])
+    return batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+def _linear_shape(shapes: Shapes, x: Ref, weight: Ref, bias: Ref | None) -> Shape:
+    check_same("the contracted sizes", shapes.of(x)[-1:], shapes.of(weight)[1:])
+    if bias is not None and shapes.of(bias)[0] != 1:
+        check_same("the sizes of the bias and of the weight's rows", shapes.of(bias), shapes.of(weight)[:1])
+    return shapes.of(x)[:-1] + shapes.of(weight)[:1]
+
+
+def _grouped_mm_shape(shapes: Shapes, left: Ref, right: Ref, offsets: Ref) -> Shape:
+    a, b = shapes.of(left), shapes.of(right)
+    check_same("the contracted sizes", a[-1:], b[-2:-1])
+    check_same("the numbers of groups", a[:-2] + b[:-2], shapes.of(offsets))
+    return (shapes.of(offsets) if len(a) == len(b) else ()) + (a[-2], b[-1])
+
+
+def _attention_shapes(shapes: Shapes, query: Ref, key: Ref, value: Ref, *_: Any) -> list[Shape]:
+    q, k, v = shapes.of(query), shapes.of(key), shapes.of(value)
+    check_same("the batch and head sizes of query and key", q[:-2] + q[-1:], k[:-2] + k[-1:])
+    check_same("the leading sizes of key and value", k[:-1], v[:-1])
+    return [q[:-1] + v[-1:], q[:-1], (2,), ()]
+
+
+def _attention_gradient_shapes(
+    shapes: Shapes, grad: Ref, query: Ref, key: Ref, value: Ref, output: Ref, *_: Any
+) -> list[Shape]:
+    expected = _attention_shapes(shapes, query, key, value)[0]
+    for x in (grad, output):
+        check_same("the sizes of the output, its gradient and the forward result", shapes.of(x), expected)
+    return [shapes.of(query), shapes.of(key), shapes.of(value)]
+
+
+def _declared_shapes(shapes: Shapes, overload: Any, args: Any, kwargs: Any, results: Any) -> list[Shape]:
+    return [shapes.new(entry[1]) for entry in results if entry]
+
+
+# References
+
+
+def _argsort(x: torch.Tensor, dim: int, descending: bool, stable: bool) -> torch.Tensor:
+    keys = x.to(torch.uint8) if x.dtype is torch.bool else x
+    return torch.argsort(keys, dim=dim, descending=descending, stable=stable)
+
+
+def _topk(
+    x: torch.Tensor, k: int, dim: int, largest: bool, is_sorted: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    values, indices = torch.topk(
+        x.to(torch.uint8) if x.dtype is torch.bool else x, k, dim, largest, is_sorted
+    )
+    return values.to(x.dtype), indices
+
+
+def _scatter(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor | Number, dim: int) -> torch.Tensor:
+    if isinstance(source, torch.Tensor):
+        return torch.scatter(x, dim, index.long(), convert_tensor(source, x.dtype))
+    return torch.scatter(x, dim, index.long(), convert_number(source, x.dtype))
+
+
+def _index_put_accumulate(x: torch.Tensor, index: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return torch.index_put(x, (index.long(),), convert_tensor(value, x.dtype), accumulate=True)
+
+
+def _grouped_mm(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    groups = [slice(start, end) for start, end in itertools.pairwise([0, *offsets.tolist()])]
+    result = a.new_zeros((len(groups),) * (a.ndim == b.ndim) + (a.shape[-2], b.shape[-1]))
+    for i, group in enumerate(groups):
+        if b.ndim == 3:
+            result[group] = a[group] @ b[i]
+        elif a.ndim == 3:
+            result[:, group] = a[i] @ b[:, group]
+        else:
+            result[i] = a[:, group] @ b[group]
+    return result
+
+
+def _scan(kind: ReductionKind, scan: Callable[..., torch.Tensor]) -> Callable[[Method], Method]:
+    def reference(x: torch.Tensor, dim: int, init: Number | None) -> torch.Tensor:
+        result = scan(for_accumulating(x), dim)
+        if init is not None:
+            assert kind.combine is not None
+            start = result.new_full((), convert_number(init, x.dtype))
+            result = ELEMENTWISE[kind.combine].reference(result, start)
+        return convert_tensor(result, x.dtype)
+
+    return op(Tag.LIBRARY, Tag.SCAN, kind=kind, shape=like_operand, reference=reference)
+
+
 class LibraryOps(ViewOps):
-    def _scan(self, op: str, arg: Tensor, dim: int, init: ScalarLike | None) -> Tensor:
+    def _record_scan(self, name: str, arg: Tensor, dim: int, init: ScalarLike | None) -> Tensor:
         x = self._recorder.tensor(arg)
-        if op in ("cummax", "cummin"):
+        if (kind := OPS[name].kind) and kind.selects:
             check_ordered(arg)
         args = (x, wrap_dim(dim, arg.ndim), self._recorder.optional_scalar(init, "init"))
-        return self._recorder.record(op, args, arg.type.dense())
+        return self._recorder.record(name, args, arg.type.dense())
 
-    @atomic_call
+    @_scan(SUM, torch.cumsum)
     def cumsum(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
         """Running sums along `dim`, from `init`, in the dtype of `arg`."""
-        return self._scan("cumsum", arg, dim, init)
+        return self._record_scan("cumsum", arg, dim, init)
 
-    @atomic_call
+    @_scan(PROD, torch.cumprod)
     def cumprod(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
         """Running products along `dim`, from `init`, in the dtype of `arg`."""
-        return self._scan("cumprod", arg, dim, init)
+        return self._record_scan("cumprod", arg, dim, init)
 
-    @atomic_call
+    @_scan(MAX, lambda x, dim: torch.cummax(x, dim).values)
     def cummax(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
         """Running maxima along `dim`, from `init`."""
-        return self._scan("cummax", arg, dim, init)
+        return self._record_scan("cummax", arg, dim, init)
 
-    @atomic_call
+    @_scan(MIN, lambda x, dim: torch.cummin(x, dim).values)
     def cummin(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
         """Running minima along `dim`, from `init`."""
-        return self._scan("cummin", arg, dim, init)
+        return self._record_scan("cummin", arg, dim, init)
 
-    @atomic_call
+    @op(Tag.LIBRARY, shape=like_operand, reference=_argsort)
     def argsort(self, arg: Tensor, dim: int, descending: bool = False, stable: bool = False) -> Tensor:
         """The indices that sort `dim`."""
         x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim or 1)
@@ -73,7 +200,7 @@ class LibraryOps(ViewOps):
         args = (x, dim, flag(descending, "descending"), flag(stable, "stable"))
         return self._recorder.record("argsort", args, Type(torch.int64, arg.type.dims).dense())
 
-    @atomic_call
+    @op(Tag.LIBRARY, shape=_topk_shape, reference=_topk)
     def topk(
         self, arg: Tensor, k: SizeLike, dim: int = -1, largest: bool = True, sorted: bool = False
     ) -> tuple[Tensor, Tensor]:
@@ -89,8 +216,8 @@ class LibraryOps(ViewOps):
         values, indices = self._recorder.record_many("topk", args, types)
         return values, indices
 
-    @atomic_call
-    def scatter(self, arg: Tensor, index: Tensor, src: Value, dim: int) -> Tensor:
+    @op(Tag.LIBRARY, shape=_scatter_shape, reference=_scatter)
+    def scatter(self, arg: Tensor, index: Tensor, src: ValLike, dim: int) -> Tensor:
         """As `torch.scatter`: a copy of `arg` with `src`, a tensor or a scalar, written at `index`."""
         operands = self._recorder.tensor(arg), self._recorder.tensor(index, "index")
         source, dim = self._recorder.value(src), wrap_dim(dim, arg.ndim)
@@ -99,7 +226,7 @@ class LibraryOps(ViewOps):
             raise RuntimeError("the input, index and src must have one rank")
         return self._recorder.record("scatter", (*operands, source.operand, dim), arg.type.dense())
 
-    @atomic_call
+    @op(Tag.LIBRARY, shape=_index_put_shape, reference=_index_put_accumulate)
     def index_put_accumulate(self, acc: Tensor, index: Tensor, value: Tensor) -> Tensor:
         """A copy of `acc` with the rows of `value` added to its rows at a 1-d `index`."""
         operands = tuple(map(self._recorder.tensor, (acc, index, value)))
@@ -108,7 +235,7 @@ class LibraryOps(ViewOps):
             raise RuntimeError("index must have one dim, and acc and value one rank of at least 1")
         return self._recorder.record("index_put_accumulate", operands, acc.type.dense())
 
-    @atomic_call
+    @op(Tag.LIBRARY, Tag.PRODUCT, shape=_matmul_shape, reference=torch.matmul)
     def matmul(self, arg1: Tensor, arg2: Tensor) -> Tensor:
         """As `torch.matmul`, on operands of one dtype, which the result keeps."""
         operands = self._recorder.tensor(arg1), self._recorder.tensor(arg2)
@@ -119,7 +246,7 @@ class LibraryOps(ViewOps):
         dims = broadcast_dims([a[:-2], b[:-2]]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
         return self._recorder.record("matmul", operands, arg1.type.with_dims(dims).dense())
 
-    @atomic_call
+    @op(Tag.LIBRARY, Tag.PRODUCT, shape=_linear_shape, reference=torch.nn.functional.linear)
     def linear(self, arg1: Tensor, arg2: Tensor, bias: Tensor | None = None) -> Tensor:
         """As `torch.nn.functional.linear`, on operands of one dtype, which the result keeps.
 
@@ -138,7 +265,7 @@ class LibraryOps(ViewOps):
         type = arg1.type.with_dims(arg1.type.dims[:-1] + arg2.type.dims[:1]).dense()
         return recorder.record("linear", operands, type)
 
-    @atomic_call
+    @op(Tag.LIBRARY, Tag.PRODUCT, shape=_grouped_mm_shape, reference=_grouped_mm, unrecorded="scales options")
     def grouped_mm(self, mat1: Tensor, mat2: Tensor, offsets: Tensor, *scales: Any, **options: Any) -> Tensor:
         """One product for each group, where `offsets` holds the groups' ends.
 
@@ -165,7 +292,7 @@ class LibraryOps(ViewOps):
             raise RuntimeError(f"the operands need one rank of at least 4, got {[x.ndim for x in tensors]}")
         return operands
 
-    @atomic_call
+    @op(Tag.LIBRARY, Tag.PRODUCT, shape=_attention_shapes, reference=attention.forward)
     def sdpfa_fwd(
         self,
         query: Tensor,
@@ -198,7 +325,7 @@ class LibraryOps(ViewOps):
         )
         return tuple(recorder.record_many("sdpfa_fwd", tuple(args), types))
 
-    @atomic_call
+    @op(Tag.LIBRARY, Tag.PRODUCT, shape=_attention_gradient_shapes, reference=attention.backward)
     def sdpfa_bwd(
         self,
         grad_output: Tensor,
@@ -226,7 +353,11 @@ class LibraryOps(ViewOps):
         )
         return tuple(recorder.record_many("sdpfa_bwd", args, [x.type.dense() for x in (query, key, value)]))
 
-    @atomic_call
+    @op(
+        Tag.LIBRARY,
+        shape=_declared_shapes,
+        reference=lambda overload, args, kwargs, _: overload(*args, **dict(kwargs)),
+    )
     def aten(
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[AtenResult]
     ) -> list[Tensor | None]:

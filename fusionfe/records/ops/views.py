@@ -8,27 +8,27 @@ from typing import Any
 import torch
 
 from fusionfe.records.arguments import (
-    atomic_call,
     check_sizes,
     flag,
     integers,
     sequence,
     wrap_dims,
 )
-from fusionfe.records.dtypes import DataType, convert_number, to_data_type
+from fusionfe.records.dtypes import DataType, convert_number, convert_tensor, to_data_type
 from fusionfe.records.elementwise import ElementwiseOps
-from fusionfe.records.handles import Scalar, SizeLike, Tensor, Value
-from fusionfe.records.layout import check_stride_order
-from fusionfe.records.program import ONE, Const, Dim, Size
+from fusionfe.records.handles import Scalar, SizeLike, Tensor, ValLike
+from fusionfe.records.layout import check_stride_order, dense_strides, memory_order, with_strides
+from fusionfe.records.program import ONE, Const, Dim, Ref, SizeEntry
 from fusionfe.records.promotion import check_fits
-from fusionfe.records.shapes import resolve_reshape, slice_range
+from fusionfe.records.shapes import Shape, Shapes, like_operand, resolve_reshape, show, slice_range
+from fusionfe.records.table import OpContext, Tag, op
 
 
-def made_dim(size: Size) -> Dim:
+def made_dim(size: SizeEntry) -> Dim:
     return Dim.made(size if isinstance(size, int) else -1)
 
 
-def _expand(dims: Sequence[Dim], shape: Sequence[Size]) -> list[Dim]:
+def _expand(dims: Sequence[Dim], shape: Sequence[SizeEntry]) -> list[Dim]:
     check_sizes(shape)
     result = []
     for i, (dim, entry) in enumerate(zip(dims, shape)):
@@ -42,28 +42,108 @@ def _expand(dims: Sequence[Dim], shape: Sequence[Size]) -> list[Dim]:
     return result
 
 
+# Shape rules
+
+
+def check_written(shapes: Shapes, dest: Ref, source: Ref) -> None:
+    pairs = zip(reversed(shapes.of(source)), reversed(shapes.of(dest)))
+    if any(size != room and size != 1 for size, room in pairs):
+        raise RuntimeError(f"cannot write sizes {show(shapes.of(source))} into {show(shapes.of(dest))}")
+
+
+def _broadcast_shape(shapes: Shapes, x: Ref, is_new: Sequence[bool]) -> Shape:
+    sizes = iter(shapes.of(x))
+    return tuple(1 if new else next(sizes) for new in is_new)
+
+
+def _placed_shape(shapes: Shapes, x: Ref, entries: Sequence[SizeEntry], places: Sequence[int]) -> Shape:
+    dims = dict(zip(places, shapes.dims(x)))
+    shape = []
+    for i, target in enumerate(shapes.values(entries)):
+        size, stretches = dims.get(i, (1, True))
+        if target < 0 and target == -1:
+            target = size
+        elif target < 0:
+            raise RuntimeError(f"dim {i} cannot be expanded to {int(target)}")
+        elif stretches and isinstance(size, int) and size == 1:
+            pass  # Whatever the target is.
+        elif size != target and not (stretches and size == 1):
+            raise RuntimeError(f"dim {i} of size {int(size)} does not broadcast to {int(target)}")
+        shape.append(target)
+    return tuple(shape)
+
+
+def _expanded_shape(shapes: Shapes, x: Ref, entries: Sequence[SizeEntry]) -> Shape:
+    return _placed_shape(shapes, x, entries, range(len(entries) - len(shapes.of(x)), len(entries)))
+
+
+def _squeezed_shape(shapes: Shapes, x: Ref, dims: Sequence[int], squeeze_expanded: bool) -> Shape:
+    for i in dims:
+        size = shapes.of(x)[i]
+        if size < 1 if squeeze_expanded and shapes.type_of(x).dims[i].expanded else size != 1:
+            raise RuntimeError(f"cannot squeeze dim {i}, which has size {int(size)}")
+    return tuple(size for i, size in enumerate(shapes.of(x)) if i not in dims)
+
+
+def _sliced_shape(shapes: Shapes, x: Ref, *bounds: Sequence[SizeEntry]) -> Shape:
+    return tuple(slice_range(*entries)[1] for entries in zip(shapes.of(x), *map(shapes.values, bounds)))
+
+
+# References
+
+
+def _copied(out: OpContext, x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return convert_tensor(x, out.dtype)
+
+
+def _ordered(out: OpContext, x: torch.Tensor, stride_order: Sequence[int]) -> torch.Tensor:
+    order = memory_order(stride_order)
+    strides = dense_strides(out.shape, order)
+    return (
+        x.as_strided(out.shape, strides)
+        if x.permute(order).is_contiguous()
+        else with_strides(x, strides, [x])
+    )
+
+
+def _with_new_dims(out: OpContext, x: torch.Tensor, is_new: Sequence[bool]) -> torch.Tensor:
+    return x[tuple(None if new else slice(None) for new in is_new)].expand(out.shape)
+
+
+def _placed(out: OpContext, x: torch.Tensor, shape: Sequence[int], places: Sequence[int]) -> torch.Tensor:
+    return _with_new_dims(out, x, [dim not in places for dim in range(len(shape))])
+
+
+def _squeezed(out: OpContext, x: torch.Tensor, dims: Sequence[int], _: bool) -> torch.Tensor:
+    return x[tuple(0 if dim in dims else slice(None) for dim in range(x.ndim))]
+
+
+def _sliced(out: OpContext, x: torch.Tensor, *bounds: Sequence[int]) -> torch.Tensor:
+    return x[tuple(slice(*entries) for entries in zip(*bounds))]
+
+
 class ViewOps(ElementwiseOps):
-    @atomic_call
-    def set(self, arg: Value) -> Any:
+    @op(Tag.VIEW, shape=like_operand, reference=lambda out, x: x.detach())
+    def set(self, arg: ValLike) -> Any:
         """The same value: a view of a tensor."""
         x = self._recorder.value(arg)
         return self._recorder.record("set", (x.operand,), x.type._replace(is_reduced=False))
 
-    @atomic_call
-    def segment_set(self, arg: Value) -> Any:
+    @op(Tag.KEEPS_ORDER, shape=like_operand, reference=_copied)
+    def segment_set(self, arg: ValLike) -> Any:
         """A copy at which one kernel must end and the next begin. On a scalar it is `set`."""
         if not isinstance(arg, Tensor):
             return self.set(arg)
         x = self._recorder.tensor(arg)
         return self._recorder.record("segment_set", (x,), arg.type.with_dims(arg.type.dims))
 
-    @atomic_call
+    @op(Tag.KEEPS_ORDER, shape=like_operand, reference=_copied)
     def clone(self, arg: Tensor) -> Tensor:
         """A dense copy with storage of its own."""
         return self._recorder.record("clone", (self._recorder.tensor(arg),), arg.type.dense())
 
-    @atomic_call
-    def cast(self, arg: Value, dtype: DataType | torch.dtype) -> Any:
+    @op(Tag.KEEPS_ORDER, shape=like_operand, reference=_copied)
+    def cast(self, arg: ValLike, dtype: DataType | torch.dtype) -> Any:
         """A copy converted to `dtype`."""
         x, dtype = self._recorder.value(arg), to_data_type(dtype)
         type = x.type.with_data_type(dtype)
@@ -71,7 +151,7 @@ class ViewOps(ElementwiseOps):
             warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=3)
         return self._recorder.record("cast", (x.operand, dtype), type)
 
-    @atomic_call
+    @op(shape=check_written)
     def copy_to(self, dest: Tensor, source: Tensor) -> Tensor:
         """`dest.copy_(source)`, in program order: later reads of that memory see it. Returns `dest`."""
         args = self._recorder.tensor(dest, "dest"), self._recorder.tensor(source, "source")
@@ -79,24 +159,24 @@ class ViewOps(ElementwiseOps):
         self._recorder.record_many("copy_to", args, ())
         return dest
 
-    @atomic_call
+    @op(Tag.VIEW, shape=like_operand, reference=_ordered)
     def stride_order(self, arg: Tensor, stride_order: Sequence[int]) -> Tensor:
         """The same values, dense in memory, where dim i has rank `stride_order[i]` and 0 is innermost."""
         x = self._recorder.tensor(arg)
         order = check_stride_order(integers(stride_order, "stride_order"), arg.ndim)
         return self._recorder.record("stride_order", (x, order), arg.type.dense())
 
-    @atomic_call
+    @op()
     def shape(self, arg: Tensor) -> list[Scalar]:
         """The sizes of all dims."""
         return self._recorder.shape(arg)
 
-    @atomic_call
+    @op()
     def size(self, arg: Tensor, dim: int) -> Scalar:
         """The size of one dim."""
         return self._recorder.size(arg, dim)
 
-    @atomic_call
+    @op(Tag.VIEW, shape=_broadcast_shape, reference=_with_new_dims)
     def broadcast(self, arg: Tensor, is_broadcast_dim: Sequence[bool]) -> Tensor:
         """Inserts a dim of size 1 wherever `is_broadcast_dim` is true."""
         x = self._recorder.tensor(arg)
@@ -110,7 +190,7 @@ class ViewOps(ElementwiseOps):
         dims = [ONE if is_new else next(old) for is_new in flags]
         return self._recorder.record("broadcast", (x, flags), arg.type.with_dims(dims))
 
-    @atomic_call
+    @op(Tag.VIEW, shape=_placed_shape, reference=_placed)
     def broadcast_in_dim(
         self, arg: Tensor, shape: Sequence[SizeLike], broadcast_dims: Sequence[int]
     ) -> Tensor:
@@ -125,7 +205,7 @@ class ViewOps(ElementwiseOps):
         type = arg.type.with_dims(_expand(dims, sizes))
         return self._recorder.record("broadcast_in_dim", (x, sizes, places), type)
 
-    @atomic_call
+    @op(Tag.VIEW, shape=_expanded_shape, reference=lambda out, x, _: x.expand(out.shape))
     def expand(self, arg: Tensor, shape: Sequence[SizeLike]) -> Tensor:
         """Grows broadcast dims to `shape`, which may add leading dims; -1 keeps a size."""
         x, sizes = self._recorder.tensor(arg), self._recorder.sizes(shape, "shape")
@@ -134,7 +214,11 @@ class ViewOps(ElementwiseOps):
         dims = (ONE,) * (len(sizes) - arg.ndim) + arg.type.dims
         return self._recorder.record("expand", (x, sizes), arg.type.with_dims(_expand(dims, sizes)))
 
-    @atomic_call
+    @op(
+        Tag.VIEW,
+        shape=lambda shapes, x, sizes: resolve_reshape(math.prod(shapes.of(x)), shapes.values(sizes)),
+        reference=lambda out, x, _: x.reshape(out.shape),
+    )
     def reshape(self, arg: Tensor, new_shape: Sequence[SizeLike]) -> Tensor:
         """The same elements in row-major order, as a view if the strides allow. One size may be -1.
 
@@ -158,7 +242,11 @@ class ViewOps(ElementwiseOps):
             return convert_number(size.operand.value, torch.int64)
         return int(size) if isinstance(size, float) and size.is_integer() else size
 
-    @atomic_call
+    @op(
+        Tag.VIEW,
+        shape=lambda shapes, x, dims: tuple(shapes.of(x)[dim] for dim in dims),
+        reference=lambda out, x, dims: x.permute(dims),
+    )
     def permute(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
         """Dim i of the result is dim `dims[i]` of `arg`."""
         x, order = self._recorder.tensor(arg), wrap_dims(dims, arg.ndim)
@@ -167,7 +255,7 @@ class ViewOps(ElementwiseOps):
         type = arg.type.with_dims([arg.type.dims[i] for i in order])
         return self._recorder.record("permute", (x, order), type)
 
-    @atomic_call
+    @op(Tag.VIEW, shape=_squeezed_shape, reference=_squeezed)
     def squeeze(self, arg: Tensor, dims: Sequence[int], squeeze_expanded: bool = False) -> Tensor:
         """Removes broadcast dims. Expanded ones, whatever their size, need `squeeze_expanded`."""
         x = self._recorder.tensor(arg)
@@ -182,7 +270,7 @@ class ViewOps(ElementwiseOps):
         type = arg.type.with_dims(dim for i, dim in enumerate(arg.type.dims) if i not in removed)
         return self._recorder.record("squeeze", (x, removed, squeeze_expanded), type)
 
-    @atomic_call
+    @op(Tag.VIEW, shape=_sliced_shape, reference=_sliced, unrecorded="manual_normalization")
     def slice(
         self,
         arg: Tensor,
@@ -213,7 +301,7 @@ class ViewOps(ElementwiseOps):
                 raise RuntimeError("Slice operation strides must be of const size 1; strided_slice has steps")
         return self._slice("slice", arg, starts, ends, steps)
 
-    @atomic_call
+    @op(Tag.VIEW, shape=_sliced_shape, reference=_sliced)
     def strided_slice(
         self, arg: Tensor, starts: Sequence[SizeLike], ends: Sequence[SizeLike], steps: Sequence[SizeLike]
     ) -> Tensor:
@@ -224,7 +312,12 @@ class ViewOps(ElementwiseOps):
         )
 
     def _slice(
-        self, op: str, arg: Tensor, starts: tuple[Size, ...], ends: tuple[Size, ...], steps: tuple[Size, ...]
+        self,
+        name: str,
+        arg: Tensor,
+        starts: tuple[SizeEntry, ...],
+        ends: tuple[SizeEntry, ...],
+        steps: tuple[SizeEntry, ...],
     ) -> Tensor:
         x = self._recorder.tensor(arg)
         if not len(starts) == len(ends) == len(steps) == arg.ndim:
@@ -236,4 +329,4 @@ class ViewOps(ElementwiseOps):
         for dim, *bounds in zip(arg.type.dims, starts, ends, steps):
             is_known = dim.size != -1 and all(isinstance(bound, int) for bound in bounds)
             dims.append(Dim.made(slice_range(dim.size, *bounds)[1] if is_known else -1, dim.expanded))
-        return self._recorder.record(op, (x, starts, ends, steps), arg.type.with_dims(dims))
+        return self._recorder.record(name, (x, starts, ends, steps), arg.type.with_dims(dims))

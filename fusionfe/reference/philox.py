@@ -70,3 +70,6 @@ def normal(
     u = uniform(seed, offset, count + count % 2, dtype, device).double()
     radius, angle = torch.sqrt(-2 * torch.log(1 - u[::2])), 2 * math.pi * u[1::2]
     return torch.stack((radius * angle.cos(), radius * angle.sin()), dim=-1).flatten()[:count].to(dtype)
+
+
+DISTRIBUTIONS = {"uniform": uniform, "normal": normal}

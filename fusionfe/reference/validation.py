@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusionfe.executor.reference import run_reference
 from fusionfe.records.dtypes import compute_dtype, convert_tensor
 from fusionfe.records.inputs import check_inputs, copies_of
 from fusionfe.records.program import Program, Record, Ref, refs_in
 from fusionfe.records.shapes import Shapes
-
-_REDUCTIONS = ("sum", "prod", "var", "var_mean", "welford")
-_SCANS = ("cumsum", "cumprod")
-_PRODUCTS = ("matmul", "linear", "grouped_mm", "sdpfa_fwd", "sdpfa_bwd")
+from fusionfe.records.table import OPS, Tag, argument
+from fusionfe.reference.evaluator import run_reference
 
 
 class _Noise(NamedTuple):
@@ -26,11 +23,11 @@ class _Noise(NamedTuple):
 
 
 def _terms(record: Record, shapes: Shapes) -> int:
-    if record.op in _REDUCTIONS:
-        return math.prod(shapes.of(record.args[0])[dim] for dim in record.args[1])
-    if record.op in _SCANS:
-        return shapes.of(record.args[0])[record.args[1]]
-    return shapes.of(record.args[0])[-1] if record.op in _PRODUCTS else 1
+    op = OPS[record.op]
+    if op.kind and not op.kind.selects:
+        dims = [argument(record, "dim")] if Tag.SCAN in op.tags else argument(record, "dims")
+        return math.prod(shapes.of(record.args[0])[dim] for dim in dims)
+    return shapes.of(record.args[0])[-1] if Tag.PRODUCT in op.tags else 1
 
 
 def tolerances(program: Program, inputs: Sequence[Any]) -> list[tuple[float, float]]:
