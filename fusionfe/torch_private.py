@@ -1,8 +1,8 @@
 """Every use of a private torch API. Importing this module must stay cheap."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -88,6 +88,17 @@ def flash_attention_backward(
 
 def has_out_argument(op: Any) -> bool:
     return any(argument.is_out for argument in op._schema.arguments)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Those of a call that the op's schema says it writes to."""
+    named = bound_arguments(op, args, kwargs)
+    return [named.get(x.name) for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+
+
+def bound_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, without the defaults."""
+    return {parameter.name: x for parameter, x in zip(op._schema.arguments, args)} | dict(kwargs)
 
 
 def schema_text(op: Any) -> str:
@@ -212,6 +223,13 @@ def has_storage(tensor: torch.Tensor) -> bool:
 def has_strides(x: object) -> bool:
     """Whether it is a tensor that a storage, strides and an offset describe."""
     return isinstance(x, torch.Tensor) and has_storage(x) and x.layout == torch.strided and not x.is_nested
+
+
+def suggested_layout(tensor: torch.Tensor) -> torch.memory_format:
+    """The memory format that ATen gives the result of a convolution or a resize of this tensor."""
+    from torch._prims_common import suggest_memory_format
+
+    return suggest_memory_format(tensor)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -398,7 +416,11 @@ def wanted_gradients(node: Any) -> list[bool]:
 
 def is_transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return in_func_transform() or in_dual_level()
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_higher_order_op(op: object) -> bool:
@@ -408,3 +430,85 @@ def is_higher_order_op(op: object) -> bool:
 
 def is_wrapper_subclass(value: object) -> bool:
     return hasattr(value, "__tensor_flatten__")
+
+
+def is_in_backward(node: torch.fx.Node) -> bool:
+    """Whether a node of a joint graph was traced during the backward."""
+    tag = node.meta.get("partitioner_tag")
+    if tag is None:  # The backward of an `autograd.Function` is not tagged, but all of the forward is.
+        return next(iter(node.graph.nodes)).meta.get("partitioner_tag") == "is_forward"
+    return tag in ("is_backward", "must_be_in_backward")
+
+
+def is_gradient(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of a joint graph is the gradient of a result."""
+    return "tangents" in str(placeholder.target)
+
+
+def add_backward_input(joint: torch.fx.Graph, value: Any) -> torch.fx.Node:
+    """A placeholder that the partitioner takes for a gradient, so that only the backward has it."""
+    with joint.inserting_after(joint.find_nodes(op="placeholder")[-1]):
+        node = joint.placeholder(f"tangents_extra_{len(joint.find_nodes(op='placeholder'))}")
+    node.meta["val"] = value
+    return node
+
+
+def save_by_reference(result: torch.fx.Node) -> None:
+    """Keeps a saved tensor from saved-tensor hooks and from the version check, from torch 2.11 on."""
+    result.meta["saved_tensor_with_no_vc_check"] = True
+
+
+def saved_for_backward(compiled_function: Any, results: Sequence[Any]) -> Sequence[Any]:
+    """Those of the forward graph's results that are the `saved_tensors` of the function's node."""
+    metadata = compiled_function.metadata
+    checked = getattr(metadata, "tensors_saved_for_backwards_with_vc_check_slice", None)
+    return results[checked or metadata.tensors_saved_for_backwards_slice]
+
+
+def dynamo_origin(node: torch.fx.Node) -> str | None:
+    """The name of the node of Dynamo's graph that a node of AOTAutograd's was traced from."""
+    origins = node.meta.get("from_node") or ()
+    while origins and origins[0].from_node:
+        origins = origins[0].from_node
+    return origins[0].name if origins else None
+
+
+def is_tracing_subgraph() -> bool:
+    """Whether `make_fx` is in the body of a higher-order op, such as a branch of `cond`."""
+    from torch.fx.experimental import proxy_tensor
+
+    tracer = proxy_tensor._CURRENT_MAKE_FX_TRACER
+    return tracer is not None and tracer.parent_tracer is not None
+
+
+def in_dual_level() -> bool:
+    """Whether tensors can have forward-mode tangents now."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(x: object) -> bool:
+    """Whether it is one of `torch.vmap`'s tensors, or of the older vmap behind `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return isinstance(x, torch.Tensor) and (
+        functorch.is_batchedtensor(x) or functorch.is_legacy_batchedtensor(x)
+    )
+
+
+def is_zero_tensor(x: object) -> bool:
+    """Autograd gives such tensors, all zeros and without memory, as the derivative of `sgn` for one."""
+    return isinstance(x, torch.Tensor) and x._is_zerotensor()
+
+
+@contextmanager
+def without_callers_modes() -> Iterator[None]:
+    """For making what outlives the call: no mode, saved-tensor hook or inference mode shapes or sees it."""
+    with ExitStack() as stack:
+        stack.enter_context(without_modes())
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        suspend_hooks = torch._C._autograd._saved_tensors_hooks_set_tracing
+        stack.callback(suspend_hooks, suspend_hooks(True))
+        yield

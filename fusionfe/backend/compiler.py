@@ -10,15 +10,16 @@ from torch.fx import GraphModule
 from fusionfe import torch_private
 from fusionfe.backend.attention import simplify_attention
 from fusionfe.backend.autograd import with_full_backward
+from fusionfe.backend.derivatives import has_tangent
 from fusionfe.backend.overlap import guarded_on_overlap, writes_overlap
 from fusionfe.backend.partition import partition
-from fusionfe.backend.pitfalls import Untraceable, check_updates, tracked_aliases, written_inputs
+from fusionfe.backend.pitfalls import Untraceable, check_updates, name_of, tracked_aliases, written_inputs
 from fusionfe.backend.replay import Replay
-from fusionfe.backend.resize import simplify_resizes
 from fusionfe.backend.rewrites import scatter_in_place, speed_up
 from fusionfe.backend.views import keep_copies, take_out_views, with_views
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import lower
+from fusionfe.prims.resize import resize, resize_name
 
 
 def compile_graph(
@@ -47,9 +48,30 @@ def compile_graph(
         return _in_eager(module, str(what), strict)
     fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
     simplify_attention(module)
-    simplify_resizes(module)
+    _take_over_resizes(module)
     trace = functools.partial(_trace, module, strict=strict, fuse_random=fuse_random)
-    return with_views(guarded_on_overlap(trace, example_inputs), views)
+    return with_views(_carrying_tangents(guarded_on_overlap(trace, example_inputs), module, strict), views)
+
+
+def _take_over_resizes(module: GraphModule) -> None:
+    for part in module.modules():  # A checkpointed region is a graph of its own.
+        if isinstance(part, GraphModule):
+            for node in part.graph.nodes:
+                if node.op == "call_function" and (name := resize_name(node.target)):
+                    node.target, node.args = resize, (name, *node.args)
+                    part.recompile()
+
+
+def _carrying_tangents(compiled: Callable[..., Any], module: GraphModule, strict: bool) -> Callable[..., Any]:
+    """Tracing does not see forward-mode tangents, and Dynamo does not guard on them."""
+    makes_duals = any(name_of(node).endswith("make_dual") for node in module.graph.nodes)
+
+    def run(*args: Any) -> Any:
+        if torch_private.in_dual_level() and (makes_duals or has_tangent(args)):
+            return _in_eager(module, "a forward-mode tangent", strict)(*args)
+        return compiled(*args)
+
+    return run
 
 
 def _in_eager(module: GraphModule, what: str, strict: bool) -> Callable[..., Any]:
@@ -64,7 +86,8 @@ def _trace(
     module: GraphModule, inputs: Sequence[Any], strict: bool, fuse_random: bool
 ) -> tuple[Callable[..., Any], Sequence[int]]:
     """The compiled function, and the positions of the arguments that it may write to."""
-    written: Sequence[int] = range(len(inputs))
+    count = len(inputs)  # torch keeps the compilers below for good, so they must not hold the inputs.
+    written: Sequence[int] = range(count)
     # Where AOTAutograd merges overlapping arguments, it makes such results from the wrong tensor.
     if tracked_aliases(module.graph) and writes_overlap(inputs, written_inputs(module.graph)):
         update = "an update of overlapping arguments beside results that share memory"
@@ -80,7 +103,7 @@ def _trace(
             scatter_in_place(half.graph)
         flags = torch_private.written_inputs() if kind != "backward" else None
         # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
-        if flags is not None and (len(flags) == len(inputs) or not any(flags)):
+        if flags is not None and (len(flags) == count or not any(flags)):
             written = [position for position, flag in enumerate(flags) if flag]
         program = lower(half, kind, strict=strict, fuse_random=fuse_random)
         return torch_private.accepts_boxed_arguments(lambda arguments: program(arguments))

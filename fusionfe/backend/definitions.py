@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from fusionfe import torch_private
-from fusionfe.backend.derivatives import Differentiable
+from fusionfe.backend.derivatives import Differentiable, has_tangent
 from fusionfe.backend.evaluation import Evaluation
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.dispatch import executor_for
@@ -52,7 +51,9 @@ class _Definition:
 
     def run(self, *args: Any) -> tuple[Tensor, ...]:
         inputs = flatten_inputs(args)
-        if any(isinstance(x, Tensor) and unpack_dual(x).tangent is not None for x in inputs):
+        if torch_private.in_func_transform():
+            raise NotImplementedError("a definition cannot run inside a torch.func transform such as vmap")
+        if has_tangent(inputs):
             raise NotImplementedError("a definition has no forward-mode derivative")
         is_tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
         if not is_tracked or len(inputs) != len(self._program.inputs):
@@ -72,7 +73,8 @@ class _Definition:
             raise self._keeping.error(self._keeping.records[error.position], error.reason) from None
 
     def _specialise(self, inputs: Sequence[Any], _: str, device: torch.device) -> Differentiable:
-        return Differentiable(Evaluation(self._program, self._needed, self._given, inputs, device))
+        with torch_private.without_callers_modes():
+            return Differentiable(Evaluation(self._program, self._needed, self._given, inputs, device))
 
     def _base(self, value: Ref) -> Ref:
         while (record := self._program.producer(value)).op in VIEWS:

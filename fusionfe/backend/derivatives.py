@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from fusionfe import torch_private
+from fusionfe.backend.batching import for_each_sample
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import Program, lower
 
@@ -32,6 +34,8 @@ class Differentiable:
 
     def gradients(self, inputs: Tensors, wanted: Sequence[bool], grads: Tensors) -> Tensors:
         """For each input its gradient or None, given those of the results. In grad mode they have a graph."""
+        if any(map(torch_private.is_batched, grads)):
+            return for_each_sample(functools.partial(self.gradients, inputs, wanted), grads, len(inputs))
         key = tuple(wanted), tuple(grad is not None for grad in grads)
         if not all(map(any, key)):
             return [None] * len(inputs)
@@ -49,14 +53,34 @@ class Differentiable:
 
     def _run(self, inputs: Tensors) -> Tensors:
         with torch.no_grad(), torch_private.without_autocast():
-            plain = [x.resolve_conj().resolve_neg() for x in inputs]
+            plain = list(map(_in_memory, inputs))
             key = tuple((x.shape, x.stride(), x.storage_offset(), x.dtype, x.device) for x in plain)
             program = self._programs.get(key)
             if program is None:
-                module = self._trace(lambda *fakes: self._function(fakes), [x.detach() for x in plain])
-                program = lower(module, "backward")
+                with torch_private.without_callers_modes():
+                    module = self._trace(lambda *fakes: self._function(fakes), [x.detach() for x in plain])
+                    program = lower(module, "backward")
                 self._programs = dict([*self._programs.items(), (key, program)][-_LAYOUTS_KEPT:])
             return program(plain)
+
+
+def _in_memory(x: Tensor) -> Tensor:
+    """A trace serves all tensors of one layout, so it must not learn that some are zeros or negated."""
+    return torch.zeros_like(x) if torch_private.is_zero_tensor(x) else x.resolve_conj().resolve_neg()
+
+
+def has_tangent(values: Sequence[Any]) -> bool:
+    return torch_private.in_dual_level() and any(
+        torch_private.has_strides(x) and unpack_dual(x).tangent is not None for x in values
+    )
+
+
+def refuse_tangents(grads: Tensors) -> None:
+    if has_tangent(grads):
+        raise NotImplementedError(
+            "a fused backward has no forward-mode derivative, but its gradient has a tangent; "
+            "differentiate it with create_graph=True instead"
+        )
 
 
 def _pull_back(function: Pure, wanted: Sequence[bool], given: Sequence[bool], args: Tensors) -> Tensors:
@@ -87,4 +111,5 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *grads: Any) -> Any:
+        refuse_tangents(grads)
         return None, *ctx.function.gradients(ctx.saved_tensors, torch_private.wanted_gradients(ctx), grads)

@@ -8,16 +8,27 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fusionfe import torch_private
-from fusionfe.prims.traced import plain, tensors_in, traced
+from fusionfe.prims.traced import is_view, plain, tensors_in, traced
 
 # What a new node inherits from the one it replaces: its source line, and how the partitioner must treat it.
-_INHERITED = ("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "custom")
+_INHERITED = ("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "custom", "from_node")
 
 
 def calls(graph: Graph, *targets: Any) -> Iterator[Node]:
     """The nodes that call one of the targets. The caller may add and erase nodes meanwhile."""
     for target in targets:
         yield from graph.find_nodes(op="call_function", target=target)
+
+
+def outputs(graph: Graph) -> Any:
+    return graph.find_nodes(op="output")[0].args[0]
+
+
+def source(node: Node, *skipped: Any) -> Node:
+    """The node of which this one is a view, looking also through calls of `skipped`."""
+    while is_view(node.target) or node.target in skipped:
+        node = node.all_input_nodes[0]
+    return node
 
 
 class Before:

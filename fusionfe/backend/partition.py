@@ -9,14 +9,21 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusionfe import torch_private
-from fusionfe.backend.editing import Before, calls
+from fusionfe.backend.draws import (
+    RECOMPUTED,
+    draw_from_seed,
+    is_uniform_draw,
+    keep_draws,
+    refuse_draws_in_subgraphs,
+)
+from fusionfe.backend.editing import Before, calls, outputs, source
 from fusionfe.backend.rewrites import CASTS, speed_up, widen_in_product
+from fusionfe.backend.saving import Halves, separate_backward_buffers
 from fusionfe.prims.placement import fusion_device_type, unusable
-from fusionfe.prims.rules import factories, norms, pooling
+from fusionfe.prims.rules import norms, pooling
 from fusionfe.prims.traced import example, is_view, op_name, same, traced
 
 aten = torch.ops.aten
-_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 # For each norm: the op that repeats its last step, and the position of its weight, which the bias follows.
 _NORMS = {
     aten._native_batch_norm_legit_functional.default: (norms.batch_normalized, 1),
@@ -40,57 +47,53 @@ def partition(
 ) -> Any:
     graph = joint.graph
     graph.eliminate_dead_code()
+    if not inputs:  # A nested compile region. It runs in eager, where the rewrites would break or not pay.
+        halves = Halves(joint, inputs, num_fwd_outputs, **options)
+        keep_draws(halves, lambda node: False)
+        return halves.forward, halves.backward
+    refuse_draws_in_subgraphs(joint)
+    buffers = separate_backward_buffers(graph)
     for node in calls(graph, aten.native_batch_norm_backward.default):
         if node.args[7]:  # In training it does not read the running statistics.
             node.args = (*node.args[:3], None, None, *node.args[5:])
     device_type = fusion_device_type(graph)
 
-    def fused(*targets: Any) -> list[Node]:
+    def is_fused(node: Node) -> bool:
         # The ops that the rewrites bring in have only a rule, and can neither run in eager nor be traced.
-        if torch_private.traces_backward_again():
-            return []
-        return [node for node in calls(graph, *targets) if not unusable(node, device_type)]
+        return not torch_private.traces_backward_again() and not unusable(node, device_type)
+
+    def fused(*targets: Any) -> list[Node]:
+        return list(filter(is_fused, calls(graph, *targets)))
+
+    def can_seed(node: Node) -> bool:
+        return fuse_random and is_uniform_draw(node) and is_fused(node)
 
     for node in fused(*_MAX_POOLS):
         _save_pool_offsets(node)
-    for node in fused(aten.rand_like.default, aten.rand.default) if fuse_random else ():
-        _draw_again_from_seed(node)
+    for node in list(graph.nodes):
+        # Under activation checkpointing torch would draw in eager, from a saved state.
+        if node.meta.get("recompute") in RECOMPUTED and can_seed(node):
+            draw_from_seed(node).meta["recompute"] = CheckpointPolicy.MUST_SAVE
     forward = _forward_nodes(graph, num_fwd_outputs)
     for node in fused(*_NORMS):
         _repeat_norm_in_backward(node, forward)
     for node in calls(graph, aten.eq.Tensor):
         _save_searched_values(node, forward)
     speed_up(graph)  # Last, as it merges nodes of the backward with their equals in the forward.
-    for gradient in dict.fromkeys(_outputs(graph)[num_fwd_outputs:]):
+    for gradient in dict.fromkeys(outputs(graph)[num_fwd_outputs:]):
         if gradient is not None and gradient.target in CASTS:
             widen_in_product(gradient)
     products = [node for node in calls(graph, aten.mm.default, aten.mm.dtype) if node not in forward]
     for first, second in itertools.pairwise(sorted(products)):
         _free_the_larger_operand_first(first, second)
-    written = [
-        _source(node.all_input_nodes[0]) for node in calls(graph, aten.copy_.default) if node in forward
-    ]
-    names = {node.name for node in (*written, *torch_private.inputs_written_afterwards(graph))}
-    halves = torch_private.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
-    _save_old_values(halves[0], names, num_fwd_outputs)
-    return halves
-
-
-def _outputs(graph: Graph) -> Any:
-    return graph.find_nodes(op="output")[0].args[0]
-
-
-def _save_old_values(forward: GraphModule, written: set[str], num_fwd_outputs: int) -> None:
-    """The partitioner may save an input that the forward then updates, such as a queue that was cloned."""
-    (output,) = forward.graph.find_nodes(op="output")
-    results = list(_outputs(forward.graph))
-    first_write = next(calls(forward.graph, aten.copy_.default), output)
-    for position, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
-        if _source(node).op == "placeholder" and _source(node).name in written:
-            edit = Before(max(node.next, first_write))
-            results[position] = edit.node(aten.clone.default, (node,), traced(node).clone())
-    output.args = (tuple(results),)
-    forward.recompile()
+    written = [source(node.all_input_nodes[0]) for node in calls(graph, aten.copy_.default)]
+    written += [*torch_private.inputs_written_afterwards(graph), *buffers]
+    halves = Halves(joint, inputs, num_fwd_outputs, **options)
+    keep_draws(halves, can_seed)
+    halves.save_old_values({node.name for node in written})
+    for buffer, stand_in in buffers.items():
+        halves.pass_buffer(buffer.name, stand_in.name)
+    return halves.forward, halves.backward
 
 
 def _results(node: Node, position: int) -> list[Node]:
@@ -115,21 +118,11 @@ def _save_pool_offsets(node: Any) -> None:
         user.args = (rank, user.args[0], user.args[-1], *user.args[2:-1], sizes)
 
 
-def _draw_again_from_seed(node: Any) -> None:
-    """Under activation checkpointing, saves a seed. torch would draw in eager, from a saved state."""
-    if node.meta.get("recompute") not in _RECOMPUTED or traced(node).dtype != torch.float32:
-        return
-    edit = Before(node)
-    seed = edit.call(aten.rand.default, [], dtype=torch.float64, device=traced(node).device)
-    seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    sizes = node.args[0] if node.target is aten.rand.default else edit.sizes(node.args[0])
-    edit.replace_with(edit.node(factories.rand_from_seed, (seed, sizes), traced(node)))
-
-
 def _forward_nodes(graph: Graph, num_fwd_outputs: int) -> set[Node]:
-    forward = set(_outputs(graph)[:num_fwd_outputs])
+    forward = set(outputs(graph)[:num_fwd_outputs])
     for node in reversed(graph.nodes):
-        if node in forward or node.target is aten.copy_.default:
+        is_write = node.target is aten.copy_.default and not torch_private.is_in_backward(node)
+        if node in forward or is_write:
             forward.update([node, *node.all_input_nodes])
     return forward
 
@@ -169,15 +162,15 @@ def _save_searched_values(comparison: Node, forward: set[Node]) -> None:
             read.add(node)
             stack += [] if node in forward else node.all_input_nodes
     read &= forward
-    if any(op_name(_source(node, *CASTS)) in _SELECTIONS for node in read):
+    if any(op_name(source(node, *CASTS)) in _SELECTIONS for node in read):
         for node in read:
             if isinstance(traced(node), torch.Tensor):
-                _source(node).meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                source(node).meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _free_the_larger_operand_first(first: Node, second: Node) -> None:
     """In a linear layer's backward, a huge weight's 16-bit copy then goes before its gradient comes."""
-    operands = [{_source(x) for x in product.all_input_nodes} for product in (first, second)]
+    operands = [{source(x) for x in product.all_input_nodes} for product in (first, second)]
     shared = operands[0] & operands[1]
 
     def freed(sources: set[Node]) -> int:
@@ -192,12 +185,6 @@ def _free_the_larger_operand_first(first: Node, second: Node) -> None:
     if all(is_view(node.target) for node in moved[1:]):
         for node in sorted(set(moved)):
             first.prepend(node)
-
-
-def _source(node: Node, *skipped: Any) -> Node:
-    while is_view(node.target) or node.target in skipped:
-        node = node.all_input_nodes[0]
-    return node
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -1,11 +1,13 @@
 """Finds the in-place updates in Dynamo's graph that torch's tracing would silently get wrong."""
 
+import inspect
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+import torch.nn.functional as F
+from torch.fx import Graph, GraphModule, Node
 
 from fusionfe import torch_private
 from fusionfe.prims.traced import has_unknown_size, is_dense, leaves
@@ -23,7 +25,12 @@ _OPERATORS = (
     "iand",
     "ior",
     "ixor",
+    "ilshift",
+    "irshift",
 )
+_NO_WRITES = ("and_", "or_", "not_", "is_", "requires_grad_", "detach_")
+# For each norm, the argument that tells it to update the running statistics, and to ignore them.
+NORMS = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
 
 
 class Untraceable(Exception):
@@ -61,14 +68,23 @@ def _is_host_double(x: torch.Tensor | None) -> bool:
 
 
 def _destinations(node: Node) -> list[Node]:
-    """Those that the node may write to, going by its name and keywords."""
-    name = name_of(node)
-    in_place = name in _OPERATORS or name.endswith("_") or node.kwargs.get("inplace")
-    named = leaves([node.args[:1] if in_place else (), node.kwargs.get("out")])
-    is_certain = name.startswith("_foreach")  # These leave no mark on fake tensors.
-    return [
-        n for n in named if (x := tensor_of(n)) is not None and (is_certain or torch_private.was_written(x))
-    ]
+    """Those that the node may write to. A version counter misses `_foreach` ops and running statistics."""
+    name, operands = name_of(node), []
+    if torch_private.is_op_overload(node.target):
+        operands = torch_private.written_arguments(node.target, node.args, node.kwargs)
+    elif node.target in NORMS:
+        named = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments
+        if named.get(NORMS[node.target], node.target is F.instance_norm):
+            operands = [named.get("running_mean"), named.get("running_var")]
+    elif _is_in_place(name) or node.kwargs.get("inplace"):
+        operands = list(node.args if name.startswith(("_fused", "_amp")) else node.args[:1])
+    return [n for n in leaves([operands, node.kwargs.get("out")]) if tensor_of(n) is not None]
+
+
+def _is_in_place(name: str) -> bool:
+    if name.startswith("__"):
+        return name.strip("_") in _OPERATORS
+    return name in _OPERATORS or (name.endswith("_") and name not in _NO_WRITES)
 
 
 def check_updates(graph: Graph) -> None:
@@ -103,7 +119,10 @@ def check_updates(graph: Graph) -> None:
 def written_inputs(graph: Graph) -> list[int]:
     """The positions of those that were written, or share a storage with one that was."""
     storage = torch_private.storage_id()
-    named = {storage(n.meta["example_value"]) for node in graph.nodes for n in _destinations(node)}
+    parts: Any = graph.owning_module.modules() if graph.owning_module else ()
+    graphs = {graph, *(part.graph for part in parts if isinstance(part, GraphModule))}
+    destinations = (n for part in graphs for node in part.nodes for n in _destinations(node))
+    named = {storage(n.meta["example_value"]) for n in destinations}
     inputs = enumerate(map(tensor_of, graph.find_nodes(op="placeholder")))
     return [i for i, x in inputs if x is not None and (storage(x) in named or torch_private.was_written(x))]
 

@@ -1,7 +1,7 @@
 """The backward of a compiled graph under `create_graph=True`.
 
 AOTAutograd's backward reads saved values that have no history, so its results cannot be differentiated.
-This one derives Dynamo's graph instead, from the graph's inputs, which every forward therefore holds on to.
+This one derives Dynamo's graph instead, from the graph's inputs, which every forward therefore keeps.
 """
 
 import contextlib
@@ -10,24 +10,26 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusionfe import torch_private
 from fusionfe.backend.derivatives import Differentiable, Tensors
+from fusionfe.backend.draws import drawn_by, is_seed
+from fusionfe.backend.editing import outputs
+from fusionfe.backend.inputs import KeptInputs
+from fusionfe.backend.pitfalls import NORMS
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import Program, lower
 from fusionfe.prims.traced import is_random, op_name, tensors_in, traced
 
 _NUMBERS_KEPT = 16
-# For each norm, the argument that tells it to ignore the running statistics that it updates.
-_NORMS = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
 
 
 def refusal(reason: str) -> RuntimeError:
@@ -37,8 +39,7 @@ def refusal(reason: str) -> RuntimeError:
 class Call(NamedTuple):
     """What one run of the forward leaves behind."""
 
-    args: list[Any]
-    versions: list[int | None]
+    inputs: KeptInputs
     random_states: list[Tensor] | None
 
 
@@ -52,38 +53,41 @@ class Replay:
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._draws = _draws_in(forward)
         self._devices = list({x.device for node in self._draws for x in tensors_in(traced(node))})
+        self._grad_mode = torch.is_grad_enabled()  # Dynamo guards on it, as on autocast.
+        self._saved_at: dict[int, int] = {}
         kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
         self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
         self._function = functools.lru_cache(_NUMBERS_KEPT)(self._specialise)
         self.obstacle = self._find_obstacle()
 
-    def before_forward(self, args: Sequence[Any]) -> Call:
-        # Aliases, as a later `x += result` would tie x and the result's graph into a cycle that leaks.
-        held, tracked = list(args), []
-        versions: list[int | None] = [None] * len(args)
-        for position, x in enumerate(args):
-            if isinstance(x, Tensor) and position not in self._written:
-                versions[position] = torch_private.version_of(x)
-                if not x.requires_grad:
-                    held[position] = x.detach()
-                elif not x.is_leaf:
-                    tracked.append(position)
-        for position, alias in zip(tracked, tracked and _Aliases.apply(*(args[i] for i in tracked))):
-            held[position] = alias
-        is_capturing = any(device.type == "cuda" for device in self._devices) and torch_private.is_capturing()
-        return Call(held, versions, None if is_capturing else list(map(_random_state, self._devices)))
+    def learn(self, function: Any) -> None:
+        """From the `autograd.Function` that AOTAutograd has made of the graph."""
+        if not self.obstacle and torch_private.has_hidden_results(function):
+            self.obstacle = (
+                "it updates an input that needs a gradient, or returns several views of one tensor"
+            )
+        positions = {x: i for i, x in enumerate(self._forward.graph.find_nodes(op="placeholder"))}
+        saved = torch_private.saved_for_backward(function, outputs(self._forward.graph))
+        self._saved_at = {positions[x]: index for index, x in enumerate(saved) if x in positions}
 
-    def gradients(self, call: Call, wanted: Sequence[bool], grads: Tensors) -> Tensors:
-        """`wanted` is for each tensor among the arguments, and the result for each argument."""
-        positions = [i for i, x in enumerate(call.args) if isinstance(x, Tensor)]
-        for i in positions:
-            if i not in self._written and torch_private.version_of(call.args[i]) != call.versions[i]:
-                raise refusal(
-                    f"its input {self._inputs[i].name} has been modified in place since the forward"
-                )
-        numbers = {i: x for i, x in enumerate(call.args) if not isinstance(x, Tensor)}
-        numbers |= {i: call.args[i].item() for i in positions if _is_wrapped_number(self._inputs[i])}
-        args = [x.clone() if i in self._written else x for i, x in enumerate(call.args)]
+    def random_states(self) -> list[Tensor] | None:
+        """To be taken before the forward."""
+        is_capturing = any(device.type == "cuda" for device in self._devices) and torch_private.is_capturing()
+        return None if is_capturing else list(map(_random_state, self._devices))
+
+    def keep(self, args: Sequence[Any], random_states: list[Tensor] | None) -> Call:
+        return Call(KeptInputs(args, self._written, self._saved_at), random_states)
+
+    def gradients(self, node: Any, call: Call, grads: Tensors) -> Tensors:
+        """For each argument of the forward that made `node`."""
+        if (changed := call.inputs.first_changed()) is not None:
+            name = self._inputs[changed].name
+            raise refusal(f"its input {name} has been modified in place since the forward")
+        given, wanted = call.inputs.unpack(node), torch_private.wanted_gradients(node)
+        positions = [i for i, x in enumerate(given) if isinstance(x, Tensor)]
+        numbers = {i: x for i, x in enumerate(given) if not isinstance(x, Tensor)}
+        numbers |= {i: given[i].item() for i in positions if _is_wrapped_number(self._inputs[i])}
+        args = [x.clone() if i in self._written else x for i, x in enumerate(given)]
         draws = self._draw_again(args, call.random_states) if self._draws else []
         function = self._function(tuple(numbers.items()))
         found = function.gradients(
@@ -104,7 +108,7 @@ class Replay:
             if not _is_only_a_statistic(self._inputs[position]):
                 return f"it updates its input {self._inputs[position].name} in place"
         for node in self._draws:
-            if not isinstance(traced(node), Tensor) or torch_private.mutates_arguments(node.target):
+            if not isinstance(traced(node), Tensor) or torch_private.mutates_arguments(drawn_by(node)):
                 return f"the random values of {op_name(node)} cannot be drawn again"
         return None
 
@@ -141,10 +145,11 @@ class Replay:
             else:
                 args.append(numbers[position])
         with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self._grad_mode))
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The other kernels have one derivative only.
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            return [y if isinstance(y, Tensor) else None for y in self._module(*args)]
+            return [y if isinstance(y, Tensor) else None for y in _Run(self._module).run(*args)]
 
     def _trace(self, function: Callable[..., Tensors], tensors: Tensors) -> GraphModule:
         """Each random op gives way to the argument that holds what it drew in the forward."""
@@ -156,37 +161,41 @@ class Replay:
             return function(*fakes)
 
         def drawn(op: Any, *args: Any, **kwargs: Any) -> Tensor:
-            if pending:
-                (node, values), like = pending.pop(0), args[0]
-                shape = like.shape if isinstance(like, Tensor) else like
-                if node.target is op and (not isinstance(shape, Sequence) or tuple(shape) == values.shape):
-                    return values.clone()
-            raise refusal(f"the random values of {op} cannot be drawn again")
+            own = [pair for pair in pending if torch_private.dynamo_origin(pair[0]) == _running.get()]
+            if not own:  # The forward has dropped it as unused. Then so does the derivative.
+                return NotImplemented
+            (node, values), like = own[0], args[0]
+            shape = like.shape if isinstance(like, Tensor) else like
+            if drawn_by(node) is not op or (isinstance(shape, Sequence) and tuple(shape) != values.shape):
+                raise refusal(f"the random values of {op} cannot be drawn again")
+            pending[:] = [pair for pair in pending if pair[0] is not node]
+            return values.clone()
 
-        table = decompositions() | {x.target: functools.partial(drawn, x.target) for x in self._draws}
+        table = decompositions() | {op: functools.partial(drawn, op) for op in map(drawn_by, self._draws)}
         module = torch_private.trace_on_fakes(with_draws, tensors, table)
+        module.graph.eliminate_dead_code(lambda node: not is_random(node.target) and node.is_impure())
         if unmatched := [node for node, _ in pending] + _draws_in(module):
-            raise refusal(f"the random values of {op_name(unmatched[0])} cannot be drawn again")
+            raise refusal(f"the random values of {drawn_by(unmatched[0])} cannot be drawn again")
         return module
 
 
-class _Aliases(torch.autograd.Function):
-    """Tensors that keep their present history when the originals get a new one."""
+_running: ContextVar[str] = ContextVar("running")
 
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        return tuple(x.detach() for x in tensors)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return grads
+class _Run(Interpreter):
+    """Runs Dynamo's graph, with the name of the present node in `_running`."""
+
+    def run_node(self, node: Node) -> Any:
+        _running.set(node.name)
+        return super().run_node(node)
 
 
 def _draws_in(module: GraphModule) -> list[Node]:
     """Attention is tagged as random. If it does drop out, its replay has a draw too many, and is refused."""
     return [
-        node for node in module.graph.nodes if is_random(node.target) and "attention" not in op_name(node)
+        node
+        for node in module.graph.nodes
+        if is_random(drawn_by(node)) and not is_seed(node) and "attention" not in op_name(node)
     ]
 
 
@@ -211,10 +220,10 @@ def _is_wrapped_number(node: Node) -> bool:
 def _is_only_a_statistic(node: Node) -> bool:
     """Whether no result depends on a written input, whose old value is then not needed."""
     for user in node.users:
-        if user.target in _NORMS:
+        if user.target in NORMS:
             named = inspect.signature(user.target).bind(*user.args, **user.kwargs).arguments
             others = [x for name, x in named.items() if name not in ("running_mean", "running_var")]
-            if named.get(_NORMS[user.target]) is not True or any(x is node for x in others):
+            if named.get(NORMS[user.target]) is not True or any(x is node for x in others):
                 return False
         elif user.target not in ("add_", operator.iadd) or user.args[0] is not node or user.users:
             return False

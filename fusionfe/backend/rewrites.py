@@ -10,6 +10,7 @@ from fusionfe import torch_private
 from fusionfe.backend.editing import Before, calls
 from fusionfe.prims.rules import rule_for
 from fusionfe.prims.traced import (
+    SYMBOLIC,
     arguments,
     example,
     is_random,
@@ -183,18 +184,18 @@ def _skip_sum_of_scattered(node: Any) -> None:
 
 def _merge_equal_nodes(graph: Graph) -> None:
     """Autocast converts a tensor once for each use; merged, the copy is made and saved once."""
-    returned: set[Node] = set()  # Results need storage of their own.
-    for node in graph.find_nodes(op="output")[0].all_input_nodes:
-        returned.add(node)
-        while _may_be_view(node):
-            node = node.all_input_nodes[0]
-            returned.add(node)
+    escaping: set[Node] = set()  # Whatever is not just read needs storage of its own.
+    for node in reversed(graph.nodes):
+        if any(
+            (user in escaping and _may_be_view(user)) or not _only_reads(user, node) for user in node.users
+        ):
+            escaping.add(node)
     seen: dict[Any, Node] = {}
     for node in list(graph.nodes):
         is_op = torch_private.is_op_overload(node.target)
         if is_op and torch_private.mutates_arguments(node.target):
             seen.clear()
-        elif (node.target is operator.getitem or (is_op and _is_repeatable(node))) and node not in returned:
+        elif (node.target is operator.getitem or (is_op and _is_repeatable(node))) and node not in escaping:
             key = (
                 node.target,
                 repr((node.args, node.kwargs)),
@@ -203,6 +204,16 @@ def _merge_equal_nodes(graph: Graph) -> None:
             )
             if (first := seen.setdefault(key, node)) is not node:
                 Before(node).replace_with(first)
+
+
+def _only_reads(user: Any, node: Node) -> bool:
+    """Unlike the graph's output, or the `set_` that stands for `x.data = y`."""
+    if user.target is aten.copy_.default:
+        return user.args[0] is not node
+    if torch_private.is_op_overload(user.target):
+        return not torch_private.mutates_arguments(user.target)
+    is_functional = torch_private.is_higher_order_op(user.target) or rule_for(user.target) is not None
+    return is_functional or user.target is operator.getitem or isinstance(traced(user), SYMBOLIC)
 
 
 def _may_be_view(node: Node) -> bool:

@@ -39,7 +39,7 @@ from fusionfe.records.inputs import check_inputs, outlines
 from fusionfe.records.layout import with_strides
 from fusionfe.records.program import Program
 from fusionfe.reference.evaluator import run_reference
-from fusionfe.torch_private import plain_tensors
+from fusionfe.torch_private import is_zero_tensor, plain_tensors
 
 BACKENDS = ("cuda", "emulator", "reference", "nvfuser")
 
@@ -151,6 +151,8 @@ class Executor:
 
     def _prepare(self, inputs: Sequence[Any], backend: str | None, wanted: torch.device | None) -> Run:
         device = check_inputs(self.program, inputs, wanted)
+        if any(map(is_zero_tensor, inputs)):  # Autograd gives those, and they have no memory to read.
+            return lambda inputs, consume: self._run_resolved(inputs, backend, wanted)
         chosen = backend or os.environ.get(BACKEND_VARIABLE)
         if chosen == "nvfuser":
             launcher = _Launcher(
@@ -261,6 +263,8 @@ def _run_on(device: torch.device, run: Run, inputs: Sequence[Any], consume: bool
 
 
 def _resolved(x: Any) -> Any:
+    if is_zero_tensor(x):
+        return torch.zeros_like(x)
     if not isinstance(x, torch.Tensor) or not (x.is_neg() or x.is_conj()):
         return x
     return with_strides(x, x.stride(), [x])

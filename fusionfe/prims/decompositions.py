@@ -232,6 +232,14 @@ def _for_known_sizes(decomposition: Callable[..., Any], *args: Any, **kwargs: An
     return NotImplemented if any(map(has_unknown_size, tensors_in(args))) else decomposition(*args, **kwargs)
 
 
+def _outside_subgraphs(decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The body of `cond`, `scan` and the like runs in eager, where an op is faster whole.
+
+    Its parts could also have other strides than were traced, or make two results of a `scan` one tensor.
+    """
+    return NotImplemented if torch_private.is_tracing_subgraph() else decomposition(*args, **kwargs)
+
+
 @functools.cache
 def decompositions(fuse_random: bool = True) -> Table:
     never = {f"aten.{name}{suffix}" for name in _NEVER.split() for suffix in ("", "_")}
@@ -250,7 +258,11 @@ def decompositions(fuse_random: bool = True) -> Table:
     table |= _foreach_forms()
     names = {str(op).split(".")[1] for op in table if str(op).startswith("aten.")} | ruled_ops("aten")
     table |= _in_place_forms({x for x in names if not x.startswith("_foreach") and hasattr(aten, x)})
-    return {op: function for op, function in table.items() if fuse_random or not is_random(op)}
+    return {
+        op: functools.partial(_outside_subgraphs, function)
+        for op, function in table.items()
+        if fuse_random or not is_random(op)
+    }
 
 
 def _is_needed_for_any_size(op: Any) -> bool:

@@ -13,7 +13,7 @@ from fusionfe import torch_private
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.dispatch import executor_for
 from fusionfe.prims.placement import Place, Placement, Region, is_write
-from fusionfe.prims.recording import is_host_number, record
+from fusionfe.prims.recording import blame, is_host_number, record
 from fusionfe.prims.report import GraphReport, LeftToAten, publish, source_line
 from fusionfe.prims.traced import SYMBOLIC, formula, op_name, plain, traced
 from fusionfe.records.program import RecordError
@@ -108,7 +108,7 @@ class _Host:
     def add_region(self, region: Region) -> None:
         if not region.outputs and not any(map(is_write, region.nodes)):  # Only its sizes were wanted.
             return
-        definition, sources = record(region, self._placement)
+        definition, sources, calls = record(region, self._placement)
         self.definitions.append(definition)
         inputs = []
         for source in sources:
@@ -120,7 +120,7 @@ class _Host:
                 inputs.append(self._value(source))
         # Made by a node of its own, the list is the only owner of each input that is not needed again.
         boxed = self._graph.call_function(list, (tuple(inputs),))
-        results = self._graph.call_function(_runner(definition, region.device), (boxed,))
+        results = self._graph.call_function(_runner(definition, calls, region.device), (boxed,))
         for position, node in enumerate(region.outputs):
             self._bind(node, self._graph.call_function(operator.getitem, (results, position)))
 
@@ -190,14 +190,14 @@ class _Host:
         return host
 
 
-def _runner(definition: FusionDefinition, device: torch.device) -> Program:
-    program = definition.program
-    run = executor_for(program).run
+def _runner(definition: FusionDefinition, calls: list[tuple[str, str]], device: torch.device) -> Program:
+    run = executor_for(definition.program).run
 
     def run_definition(inputs: list[Any]) -> list[torch.Tensor]:
         try:
             return run(inputs, None, device, consume=True)
         except RecordError as error:
-            raise program.error(program.records[error.position], error.reason) from None
+            message = blame(error.reason, *calls[error.position])
+            raise RecordError(message, error.position, error.reason) from None
 
     return run_definition

@@ -1,31 +1,52 @@
 """Records one region of a traced graph as a definition."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from fusionfe.definition import FusionDefinition
 from fusionfe.prims.placement import Place, Placement, Region
+from fusionfe.prims.report import source_line
 from fusionfe.prims.rules import Result, rule_for
 from fusionfe.prims.rules.views import BY_STRIDES, restrided
 from fusionfe.prims.traced import arguments, memory_order, op_name, plain, shape_of, traced, widened
 from fusionfe.prims.values import Recorder, Value
 
 
-def record(region: Region, placement: Placement) -> tuple[FusionDefinition, list[Any]]:
-    """The definition, and for each of its inputs the node or the SymPy expression that supplies it."""
+class Recorded(NamedTuple):
+    definition: FusionDefinition
+    sources: list[Any]  # for each input, the node or the SymPy expression that supplies it
+    calls: list[tuple[str, str]]  # for each record, the traced op and its source line
+
+
+def record(region: Region, placement: Placement) -> Recorded:
+    calls: list[tuple[str, str]] = []
     with FusionDefinition() as definition:
         recorder = Recorder(definition)
         lowering = _Lowering(recorder, region, placement)
-        for node in region.inputs:
-            lowering.add_input(node)
-        for node in region.nodes:
-            lowering.add(node)
-        for node in region.outputs:
-            definition.add_output(lowering.values[node].handle)
-    return definition, recorder.sources
+        steps = (
+            (lowering.add_input, region.inputs),
+            (lowering.add, region.nodes),
+            (lowering.add_output, region.outputs),
+        )
+        for add, nodes in steps:
+            for node in nodes:
+                call = op_name(node), source_line(node)
+                try:
+                    add(node)
+                except (TypeError, RuntimeError) as error:
+                    reason, named, _ = str(error).partition("\n  in ")
+                    error.args = (blame(reason, *call),) if named else error.args
+                    raise
+                calls += [call] * (recorder.count() - len(calls))
+    return Recorded(definition, recorder.sources, calls)
+
+
+def blame(reason: str, op: str, line: str) -> str:
+    """An error's message. A record's own line is that of whatever started the compiler, often in torch."""
+    return f"{reason}\n  in {op}" + (f" at {line}" if line else "")
 
 
 def is_host_number(node: Node, region: Region) -> bool:
@@ -47,6 +68,9 @@ class _Lowering:
             self._bind(node, recorder.full([], recorder.scalar_input(node, like.dtype), like.dtype))
         else:
             self._bind(node, recorder.tensor_input(node, like))
+
+    def add_output(self, node: Node) -> None:
+        self._recorder.definition.add_output(self.values[node].handle)
 
     def add(self, node: Node) -> None:
         place = self._placement.places[node]

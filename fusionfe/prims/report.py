@@ -1,16 +1,20 @@
 """What became of each op of a traced graph."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from html import escape
 
+import torch
 from torch.fx import Node
 
 from fusionfe.definition import FusionDefinition
 from fusionfe.explain import Report, markup, words
 from fusionfe.fusion import FusionExecutorCache
+
+TORCH_SOURCE = os.path.dirname(torch.__file__) + os.sep
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,6 @@ def publish(report: GraphReport) -> None:
 
 
 def source_line(node: Node) -> str:
-    frames = [
-        line.strip() for line in (node.stack_trace or "").splitlines() if line.lstrip().startswith("File ")
-    ]
-    return frames[-1] if frames else ""
+    """The innermost line of the traced program that is not torch's, or "" if there is none."""
+    frames = [line.strip() for line in (node.stack_trace or "").splitlines()]
+    return next((x for x in reversed(frames) if x.startswith('File "') and TORCH_SOURCE not in x), "")

@@ -38,6 +38,10 @@ class Recorder:
         self._sizes: dict[Any, tuple[Any, int]] = {}
         self._scalars: dict[Any, Any] = {}
 
+    def count(self) -> int:
+        """Of the records so far."""
+        return len(self.definition.fusion.recorder.records)
+
     def tensor_input(self, source: Any, like: torch.Tensor) -> Value:
         shape = shape_of(like)
         declared = [size if isinstance(size, int) else -1 for size in shape]

@@ -13,7 +13,7 @@ _ROOMY_CARDS = ((8, 0), (9, 0), (10, 0), (10, 3))
 
 
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> bool:
-    if not query.is_cuda:
+    if not query.is_cuda or not torch.backends.cuda.is_flash_attention_available():  # Windows may lack it.
         return False
     width, card = query.shape[-1], torch.cuda.get_device_capability(query.device)
     return (

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import fusionfe
 from fusionfe.prims import reports
@@ -23,3 +24,9 @@ def left_to_aten(backend, graphs):
     assert {"attention" if "attention" in op else op for op in left} <= allowed
     if backend != "reference" and (not left or any(graph.fused for graph in graphs)):
         assert fusionfe.stats().launches > launches
+
+
+@pytest.fixture
+def no_tf32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

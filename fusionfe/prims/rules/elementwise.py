@@ -224,13 +224,14 @@ def _where(out: Result, condition: Value, *choices: Operand) -> Value:
 
 
 @rule("aten._to_copy prims.convert_element_type prims.device_put")
-def _convert(out: Result, x: Value, *_: Any, **__: Any) -> Value:
-    return x.rounded().to(out.dtype)
+def _convert(out: Result, x: Operand, *_: Any, **__: Any) -> Value:
+    """Under `vmap`, a number that meets a 0-d tensor is converted too."""
+    return x.rounded().to(out.dtype) if isinstance(x, Value) else out.recorder.full([], x, out.dtype)
 
 
 @rule("aten.copy")
 def _copy(out: Result, _: Value, source: Operand, *__: Any) -> Value:
-    return _convert(out, source) if isinstance(source, Value) else out.recorder.full([], source, out.dtype)
+    return _convert(out, source)
 
 
 @rule("aten.clone aten.lift_fresh_copy aten._conj_physical prims.clone prims.copy_strided")

@@ -1,0 +1,77 @@
+"""Keeps a compiled forward's arguments, from which a backward with `create_graph=True` starts again."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusionfe import torch_private
+
+
+class KeptInputs:
+    """Activations go through saved-tensor hooks, so that checkpointing and offloading free them."""
+
+    def __init__(self, args: Sequence[Any], written: Container[int], saved_at: Mapping[int, int]) -> None:
+        """`saved_at` maps the arguments that the compiled function saves anyway to their index there."""
+        self._args = list(args)
+        self._versions: dict[int, int | None] = {}
+        self._saved_anyway: dict[int, int] = {}
+        self._saved_here: list[int] = []
+        for position, x in enumerate(args):
+            if not isinstance(x, Tensor) or position in written:
+                continue
+            self._versions[position] = torch_private.version_of(x)
+            if _costs_nothing_to_hold(x):
+                continue
+            self._args[position] = _without_memory(x)
+            if position in saved_at and not torch_private.is_view(x):  # A view is saved without its history.
+                self._saved_anyway[position] = saved_at[position]
+            else:
+                self._saved_here.append(position)
+        if self._saved_here:
+            with torch.enable_grad():  # The graph may have turned it on for itself.
+                anchor = torch.empty(0, device="cpu", requires_grad=True)
+                self._handle = _Save.apply(anchor, *(args[i] for i in self._saved_here))[0]
+
+    def first_changed(self) -> int | None:
+        """The position of an argument that has been written to since."""
+        versions = self._versions.items()
+        return next((i for i, was in versions if torch_private.version_of(self._args[i]) != was), None)
+
+    def unpack(self, node: Any) -> list[Any]:
+        """The arguments, with the history that they had. `node` is that of the compiled function."""
+        found = dict(zip(self._saved_here, self._handle.grad_fn.saved_tensors)) if self._saved_here else {}
+        saved = node.saved_tensors if self._saved_anyway else ()
+        found |= {position: saved[index] for position, index in self._saved_anyway.items()}
+        return [found.get(position, x) for position, x in enumerate(self._args)]
+
+
+def _costs_nothing_to_hold(x: Tensor) -> bool:
+    """Autograd holds its leaves, and a module its frozen parameters. Inference tensors cannot be saved."""
+    is_number = not x.ndim and not x.requires_grad and not torch_private.is_view(x)
+    is_parameter = x.is_leaf and (x.requires_grad or isinstance(x, torch.nn.Parameter))
+    return is_parameter or is_number or x.is_inference()
+
+
+def _without_memory(x: Tensor) -> Tensor:
+    """An empty tensor that shares x's version counter. Autograd checks none where a hook has packed x."""
+    alias = x.detach()
+    alias.data = alias.new_empty(0)
+    return alias
+
+
+class _Save(torch.autograd.Function):
+    """Saves aliases of its arguments, as a later `x += result` would tie x and the graph into a cycle."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Any:
+        aliases = [x.detach() for x in tensors]
+        ctx.save_for_backward(*aliases)
+        ctx.mark_non_differentiable(*(alias for alias, x in zip(aliases, tensors) if not x.requires_grad))
+        ctx.set_materialize_grads(False)
+        return anchor.detach(), *aliases
+
+    @staticmethod
+    def backward(ctx: Any, _: Any, *grads: Any) -> Any:
+        return None, *grads

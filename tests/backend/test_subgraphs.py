@@ -1,0 +1,136 @@
+"""Conditions, loops, scans and nested compile regions run, and train as in eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fusionfe.prims import reports
+from tests.backend.scenarios import leaf, with_grads, without_emulator
+
+pytestmark = [without_emulator, pytest.mark.usefixtures("no_tf32")]
+
+
+def test_cond_with_gradients(device, compiled, check):
+    """Both branches give eager's gradients."""
+
+    def heavy(x, w):
+        return F.max_pool1d(F.layer_norm(x @ w, [6]).relu(), 3, 1, 1)
+
+    def light(x, w):
+        return (x @ w).sigmoid()
+
+    def fn(flag, x, w):
+        return torch.cond(flag, heavy, light, (x + 1, w)).sin()
+
+    def eager(flag, x, w):
+        return (heavy if flag else light)(x + 1, w).sin()
+
+    run = compiled(fn)
+    for flag in (True, False):
+
+        def make():
+            return torch.tensor(flag, device=device), leaf(4, 6, device=device), leaf(6, 6, device=device)
+
+        check(with_grads(run), with_grads(eager), make)
+
+
+def test_while_loop_with_gradients(device, compiled, check):
+    """A loop whose trip count is a tensor is differentiated through a summed result."""
+
+    def fn(x, count):
+        start = torch.zeros_like(count)
+        return torch.while_loop(
+            lambda i, y: i < count, lambda i, y: (i + 1, y.sin() * 0.8 + 0.3), (start, x)
+        )[1].sum()
+
+    def eager(x, count):
+        for _ in range(count):
+            x = x.sin() * 0.8 + 0.3
+        return x.sum()
+
+    run = compiled(fn)
+    for count in (3, 1):
+        check(
+            with_grads(run),
+            with_grads(eager),
+            lambda: (leaf(3, 8, device=device), torch.tensor(count, device=device)),
+        )
+
+
+def test_two_scans_in_a_row(device, compiled, check):
+    """The first of two chained recurrences gets its gradients too."""
+    from torch._higher_order_ops.scan import scan
+
+    def layer(xs, decay):
+        def advance(state, x):
+            state = (state * decay.sigmoid() + x).tanh()
+            return state, state.clone()
+
+        return scan(advance, torch.zeros_like(xs[0]), xs)[1]
+
+    def looped(xs, decay):
+        states = [torch.zeros_like(xs[0])]
+        for x in xs:
+            states.append((states[-1] * decay.sigmoid() + x).tanh())
+        return torch.stack(states[1:])
+
+    def make():
+        return leaf(5, 2, 4, device=device), leaf(4, device=device), leaf(4, device=device)
+
+    run = compiled(lambda xs, a, b: layer(layer(xs, a), b))
+    check(with_grads(run), with_grads(lambda xs, a, b: looped(looped(xs, a), b)), make)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.norm, self.down = nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 8)
+
+    @torch.compiler.nested_compile_region
+    def forward(self, x):
+        return x + self.down(F.gelu(self.norm(self.up(x))))
+
+
+def test_repeated_region_in_training(device, compiled, check):
+    """Layers that are marked to be compiled once train as in eager."""
+    model = nn.Sequential(Block(), Block(), Block()).to(device)
+    check(
+        with_grads(compiled(model), model),
+        with_grads(model, model),
+        lambda: leaf(5, 8, device=device),
+        tol=1e-3,
+    )
+
+
+@pytest.mark.xfail(strict=True, reason="the body of a nested compile region runs in eager")
+def test_repeated_region_is_fused(device, compiled):
+    """Marking a layer to be compiled once does not leave its ops unfused."""
+    model = nn.Sequential(Block(), Block()).to(device)
+    with torch.no_grad(), reports() as graphs:
+        compiled(model)(torch.randn(5, 8, device=device))
+    fused_ops = " ".join(str(op) for graph in graphs for op in graph.fused)
+    assert "norm" in fused_ops and ("gelu" in fused_ops or "erf" in fused_ops), fused_ops
+
+
+BODIES = {
+    "norm_and_activation": lambda x: F.layer_norm(x.sin(), [4]).relu(),
+    "max_pool": lambda x: F.max_pool2d(x.sin(), 3, 1, 1),
+    "softmax_of_a_transpose": lambda x: x.transpose(1, 2).softmax(-1).view(2, 16).view(2, 4, 4) * x.sgn(),
+    "checkpoint": lambda x: checkpoint(lambda t: F.gelu(F.group_norm(t, 2)), x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_training_through_a_nested_compile_region(device, compiled, check, name):
+    """No op that exists only inside a definition may end up in the region."""
+    body = BODIES[name]
+    region = torch.compiler.nested_compile_region(body)
+    run, eager = compiled(lambda x: region(region(x))), lambda x: body(body(x))
+    check(with_grads(run), with_grads(eager), lambda: leaf(2, 4, 4, device=device), tol=1e-3)
+
+
+def test_a_branch_whose_gradient_is_a_zero_tensor(device, compiled, check):
+    run = compiled(lambda x: torch.cond(x.sum() < 99, lambda t: t.sgn(), lambda t: t.cos(), (x.sin(),)) * x)
+    check(with_grads(run), with_grads(lambda x: x.sin().sgn() * x), lambda: leaf(5, device=device))
