@@ -1,6 +1,7 @@
 """Every use of a private torch API. Importing this module must stay cheap."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -170,13 +171,6 @@ def plain_tensors() -> Iterator[None]:
         yield
 
 
-def as_fake(tensor: torch.Tensor) -> torch.Tensor:
-    """The stand-in for a real tensor in the active fake mode."""
-    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    with without_modes():
-        return mode.from_tensor(tensor, static_shapes=True)
-
-
 def as_fakes(values: Sequence[Any]) -> list[Any]:
     """The values, with fake tensors of a new mode for the tensors."""
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -279,6 +273,180 @@ def refusing_backward(op: Any) -> Callable[..., Any]:
     from torch._prims_common.wrappers import backwards_not_supported
 
     return backwards_not_supported(op)
+
+
+# make_traced
+
+
+def tracing_lock() -> AbstractContextManager[Any]:
+    """FX keeps a trace's state in globals. This is `torch.compile`'s lock, so that it waits its turn too."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
+def is_tracing() -> bool:
+    """Whether this thread is under Dynamo, `make_fx` or a mode of fake tensors."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    return bool(torch._C._len_torch_dispatch_stack()) and any(
+        torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)
+    )
+
+
+def function_modes() -> list[Any]:
+    """What tells the active torch function modes apart. A default device is one of them."""
+    if not torch._C._len_torch_function_stack():
+        return []
+    return [(type(x), getattr(x, "device", None)) for x in torch.overrides._get_current_function_mode_stack()]
+
+
+def without_torch_function() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def input_adder() -> Callable[[torch.Tensor], torch.Tensor]:
+    """Under `make_fx`: a function that adds an input to the graph, and gives a real tensor's stand-in.
+
+    It may be called in the middle of an op, where autograd is off or `torch.func` is on.
+    """
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
+
+    proxy_mode: Any = get_proxy_mode()
+    fake_mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    tracer, graph = proxy_mode.tracer, proxy_mode.tracer.graph
+
+    def add(real: torch.Tensor) -> torch.Tensor:
+        inputs = graph.find_nodes(op="placeholder")
+        with torch._C._ForceDispatchKeyGuard(*keys), without_modes():
+            fake = fake_mode.from_tensor(real, static_shapes=True)
+            with graph.inserting_after(inputs[-1]) if inputs else graph.inserting_before(None):
+                proxy = tracer.create_proxy("placeholder", f"input_{len(inputs)}", (), {})
+            track_tensor_tree(fake, proxy, constant=None, tracer=tracer)
+        return fake
+
+    return add
+
+
+def traced_tensors() -> list[tuple[torch.Tensor, torch.fx.Node]]:
+    """Under `make_fx`: the fake tensors that are alive, each with the node that gives its value."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode: Any = get_proxy_mode()
+    return [(x, slot.proxy.node) for x, slot in mode.tracer.tensor_tracker.items() if fake_mode_of(x)]
+
+
+def make_real(fake: torch.Tensor, real: torch.Tensor) -> None:
+    """Turns the fake tensor's Python object into an alias of the real one, wherever it is held."""
+    is_parameter = isinstance(fake, torch.nn.Parameter)
+    trains = is_parameter and fake.requires_grad
+    torch._C._swap_tensor_impl(fake, real.detach().requires_grad_(trains))
+    fake.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor
+    vars(fake).clear()
+
+
+def intercepting_ops(handler: Callable[[Any, Any, Any], Any]) -> Any:
+    """A dispatch mode, which calls `handler(op, args, kwargs)` in place of each op."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Intercepting(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self.handler(op, args, kwargs or {})  # type: ignore[attr-defined]
+
+    mode: Any = Intercepting()
+    mode.handler = handler  # not in the class, which only the garbage collector frees
+    return mode
+
+
+@contextmanager
+def intercepting_apply(handler: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """In this thread, `handler(apply, args, kwargs)` runs for each `autograd.Function`, which no mode sees.
+
+    Hold `tracing_lock`.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    handlers, outer = {threading.get_ident(): handler}, vars(base).get("apply")
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        original, handler = super(base, cls).apply, handlers.get(threading.get_ident())
+        return handler(original, args, kwargs) if handler else original(*args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        handlers.clear()
+        if outer is None:
+            del base.apply
+        else:
+            base.apply = outer
+
+
+def globals_of_modules() -> list[tuple[dict[str, Any], list[str]]]:
+    """The global variables that bear on what any `nn.Module` does: their namespaces and names."""
+    hooks = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
+    caching = ["_cache_enabled", "_cache"]
+    return [(vars(torch.nn.modules.module), hooks), (vars(torch.nn.utils.parametrize), caching)]
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Any:
+    """A dict of those that `register_hook` added, or None."""
+    return tensor._backward_hooks
+
+
+def is_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:
+    return view._base is base
+
+
+def is_transform_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether `torch.func` made it, around another tensor."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def overrides_ops(kind: type) -> bool:
+    """Whether a tensor subclass has a `__torch_function__` or a `__torch_dispatch__` of its own."""
+    off = torch._C._disabled_torch_function_impl, torch._C._disabled_torch_dispatch_impl
+    return any(
+        vars(base).get(name, off[0]) not in off
+        for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+        for name in ("__torch_function__", "__torch_dispatch__")
+    )
+
+
+def is_recomputing() -> bool:
+    """Whether a checkpointed region is running for the second time."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Defaults included."""
+    parameters = op._schema.arguments
+    return (
+        {x.name: x.default_value for x in parameters} | {x.name: v for x, v in zip(parameters, args)} | kwargs
+    )
+
+
+def data_dependence_errors() -> tuple[type[Exception], ...]:
+    """What tracing raises when it needs a tensor's values."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode
+
+
+def op_without_fake_kernel(error: BaseException) -> Any:
+    from torch._subclasses.fake_tensor import UnsupportedOperatorException
+
+    return error.func if isinstance(error, UnsupportedOperatorException) else None
 
 
 # torch.compile

@@ -1,27 +1,21 @@
 """`execute` and `make_traced`, as in `torch._prims.executor`, with the nvFuser executors."""
 
 import functools
-import operator
-import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.overrides import TorchFunctionMode
 
 from fusionfe import torch_private
-from fusionfe.prims.decompositions import decompositions
-from fusionfe.prims.nvprims import MEANINGS, TorchRefsNvfuserCapabilityMode
-from fusionfe.prims.program import lower
+from fusionfe.prims.nvprims import TorchRefsNvfuserCapabilityMode
+from fusionfe.prims.tracing import Trace, trace
 
 _EXECUTORS = ("aten", "nvfuser", "strictly_nvfuser")
 # `allow_single_op_fusion` changes nothing: a lone op always runs as a generated kernel.
 _PARAMETERS = ("use_python_fusion_cache", "allow_single_op_fusion")
 _TRACES_KEPT = 64  # for each function or graph
-_pytree = torch_private.pytree()
 
 
 def execute(
@@ -33,14 +27,14 @@ def execute(
     """Runs a graph of prims, nvprims and ATen ops. "strictly_nvfuser" raises if an op cannot be fused."""
     if not isinstance(gm, GraphModule):
         raise TypeError(f"execute takes a torch.fx.GraphModule, got {type(gm).__name__}; see make_traced")
-    traces = _graph_traces.setdefault(gm, _Traces())
-    return traces.run(gm.forward, (gm.code, _training_flags(gm)), args, {}, executor, executor_parameters)
+    traces = _graph_traces.get(gm) or _graph_traces.setdefault(gm, _Traces())
+    return traces.run(gm.forward, args, {}, executor, executor_parameters)
 
 
 def make_traced(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, with the keywords `executor` and `executor_parameters` of `execute`.
 
-    It is traced on fake tensors, once for each combination of layouts and of other arguments' values.
+    It is traced on fake tensors, and again when a layout or a Python value that it reads has changed.
     """
     if not callable(fn):
         raise TypeError(f"make_traced takes a function, got {type(fn).__name__}")
@@ -48,126 +42,62 @@ def make_traced(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn, updated=())
     def traced(*args: Any, executor: str = "nvfuser", executor_parameters: Any = None, **kwargs: Any) -> Any:
-        return traces.run(fn, _training_flags(fn), args, kwargs, executor, executor_parameters)
+        return traces.run(fn, args, kwargs, executor, executor_parameters)
 
     return traced
 
 
-def _training_flags(fn: Callable[..., Any]) -> tuple[bool, ...]:
-    return tuple(module.training for module in fn.modules()) if isinstance(fn, torch.nn.Module) else ()
-
-
 class _Traces:
-    """The programs of one function, the least recently used first."""
+    """The traces of one function, each with the settings that it was made under, the latest used first."""
 
     def __init__(self) -> None:
-        self._programs: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._entries: tuple[tuple[object, Trace], ...] = ()  # replaced, never changed, for threads' sake
 
-    def run(
-        self, fn: Callable[..., Any], state: Hashable, args: Any, kwargs: Any, executor: str, parameters: Any
-    ) -> Any:
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, executor: str, parameters: Any) -> Any:
         if executor not in _EXECUTORS:
             raise ValueError(f"executor must be one of {', '.join(_EXECUTORS)}, got {executor!r}")
-        if unknown := [name for name in parameters or () if name not in _PARAMETERS]:
+        if parameters and (unknown := [name for name in parameters if name not in _PARAMETERS]):
             raise ValueError(f"unknown executor parameter {unknown[0]!r}; there are {', '.join(_PARAMETERS)}")
-        if executor == "aten":
+        # Inside another trace or a transform, the function becomes a part of that.
+        if executor == "aten" or torch_private.is_tracing() or torch_private.is_transforming():
             return fn(*args, **kwargs)
-        leaves, structure = _pytree.tree_flatten((args, kwargs))
-        tensors = list({id(x): x for x in leaves if isinstance(x, torch.Tensor)}.values())
-        use_cache = (parameters or {}).get("use_python_fusion_cache", True)
-        key = _signature(leaves, tensors, (structure, state, executor)) if use_cache else None
-        with self._lock:
-            program = self._programs.pop(key, None)
-        program = program or _compile(fn, leaves, structure, tensors, strict=executor == "strictly_nvfuser")
-        if key is not None:
-            with self._lock:
-                self._programs[key] = program
-                if len(self._programs) > _TRACES_KEPT:
-                    self._programs.popitem(last=False)
-        with torch.no_grad(), torch_private.without_autocast():
-            return program(tensors)
+        use_cache = not parameters or parameters.get("use_python_fusion_cache", True)
+        settings = _settings(executor)
+        found = self._find(settings, fn, args, kwargs) if use_cache else None
+        if found is None:
+            with torch_private.tracing_lock():
+                # Another thread may have made the trace meanwhile.
+                found = self._find(settings, fn, args, kwargs) if use_cache else None
+                if found is None:
+                    found = trace(fn, args, kwargs, strict=executor == "strictly_nvfuser")
+                    if use_cache and found[0].is_reusable:
+                        self._entries = ((settings, found[0]), *self._entries[: _TRACES_KEPT - 1])
+        return found[0].run(found[1])
+
+    def _find(self, settings: object, *call: Any) -> tuple[Trace, list[Any]] | None:
+        entries = self._entries
+        for position, entry in enumerate(entries):
+            if entry[0] == settings and (given := entry[1].match(*call)) is not None:
+                if position and self._entries is entries:
+                    self._entries = (entry, *entries[:position], *entries[position + 1 :])
+                return entry[1], given
+        return None
 
 
 _graph_traces: "weakref.WeakKeyDictionary[GraphModule, _Traces]" = weakref.WeakKeyDictionary()
-_BY_VALUE = (type(None), bool, int, float, complex, str, torch.Size)
-_BY_VALUE += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 
 
-def _signature(leaves: list[Any], tensors: list[torch.Tensor], context: Hashable) -> Hashable | None:
-    """All that a trace depends on, or None if an argument could change without showing it."""
-    positions = {id(x): position for position, x in enumerate(tensors)}
-    if not all(id(x) in positions or isinstance(x, _BY_VALUE) for x in leaves):
-        return None
-    if any(x.layout != torch.strided for x in tensors):
-        return None
+def _settings(executor: str) -> object:
+    """torch's global state that a trace depends on."""
     return (
-        context,
-        tuple(positions[id(x)] if id(x) in positions else repr(x) for x in leaves),  # 1, 1.0 and True differ.
-        tuple(
-            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_conj(), x.is_neg())
-            for x in tensors
-        ),
-        tuple(x.storage_offset() for x in tensors),  # as_strided records an absolute offset.
-        (torch.is_grad_enabled(), torch.get_default_dtype()),
-        tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")),
+        executor,
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch_private.function_modes(),
     )
-
-
-class _Captures(TorchFunctionMode):
-    """Swaps the real tensors that a traced function reaches for fake ones, so that tracing changes none."""
-
-    def __init__(self) -> None:
-        self.originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the id of the fake one
-
-    def fake(self, x: torch.Tensor) -> torch.Tensor:
-        if torch_private.fake_mode_of(x):
-            return x
-        fake = torch_private.as_fake(x)
-        self.originals[id(fake)] = fake, x
-        return fake
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.backward, torch.autograd.backward):
-            raise RuntimeError(
-                "a traced function cannot call backward(); return torch.autograd.grad(...) instead"
-            )
-        args, kwargs = _pytree.tree_map_only(torch.Tensor, self.fake, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-def _compile(
-    fn: Callable[..., Any], leaves: list[Any], structure: Any, tensors: list[torch.Tensor], strict: bool
-) -> Callable[[list[torch.Tensor]], Any]:
-    captures = _Captures()
-    returned: list[Any] = []  # the leaves, with `...` for each that the graph gives, and then their structure
-
-    def flat_function(*fakes: torch.Tensor) -> list[Any]:
-        fake_of = {id(real): fake for real, fake in zip(tensors, fakes)}
-        args, kwargs = _pytree.tree_unflatten([fake_of.get(id(x), x) for x in leaves], structure)
-        with captures:
-            results, result_structure = _pytree.tree_flatten(fn(*args, **kwargs))
-        from_graph = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-        returned[:] = [... if isinstance(x, from_graph) else x for x in results] + [result_structure]
-        return [
-            captures.fake(x) if isinstance(x, torch.Tensor) else x
-            for x in results
-            if isinstance(x, from_graph)
-        ]
-
-    module = torch_private.trace_on_fakes(flat_function, tensors, decompositions() | MEANINGS)
-    for node in module.graph.find_nodes(op="get_attr"):
-        if captured := captures.originals.get(id(operator.attrgetter(node.target)(module))):
-            delattr(module, node.target)
-            setattr(module, node.target, captured[1])
-    program = lower(module, "prims", strict=strict)
-    *template, result_structure = returned
-
-    def run(inputs: list[torch.Tensor]) -> Any:
-        results = iter(program(inputs))
-        return _pytree.tree_unflatten([next(results) if x is ... else x for x in template], result_structure)
-
-    return run
 
 
 class Installation:

@@ -119,6 +119,8 @@ class Placement:
             name in _SIZE_QUERIES or _is_arithmetic(node)
         ):
             return Place.NUMBER, None
+        if has_effects(node):
+            return Place.OUTSIDE, _NO_RULE
         rule = rule_for(node.target)
         if (rule and rule.is_view) or is_view(node.target):
             return Place.VIEW if self._is_fusable_view(node) else Place.OUTSIDE, None
@@ -256,6 +258,11 @@ def is_write(node: Node) -> bool:
     return op_name(node) in _WRITES
 
 
+def has_effects(node: Node) -> bool:
+    """Whether its front end marked it as an op that may do more than its schema says."""
+    return bool(node.meta.get("has_effects"))
+
+
 def _operands(node: Node) -> list[Any]:
     args, kwargs = arguments(node)
     return [*args, *kwargs.values()]
@@ -295,7 +302,7 @@ def _can_overtake(node: Node, region: Region) -> bool:
     if node.target is operator.getitem:
         return True
     # Other namespaces have ops with effects on no tensor, such as recording an event on a stream.
-    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
+    if getattr(node.target, "namespace", None) not in ("aten", "prims") or has_effects(node):
         return False
     if is_view(node.target):
         return True

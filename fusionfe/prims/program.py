@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from fusionfe import torch_private
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.dispatch import executor_for
-from fusionfe.prims.placement import Place, Placement, Region, is_write
+from fusionfe.prims.placement import Place, Placement, Region, has_effects, is_write
 from fusionfe.prims.recording import blame, is_host_number, record
 from fusionfe.prims.report import GraphReport, LeftToAten, publish, source_line
 from fusionfe.prims.traced import SYMBOLIC, formula, op_name, plain, traced
@@ -68,7 +68,7 @@ def _tidy(module: GraphModule) -> None:
             module.graph.erase_node(node)
         elif op_name(node) == "aten.lift_fresh_copy" and _is_number_for_the_gpu(node):
             node.replace_all_uses_with(node.args[0])  # Nothing can change the constant, so it needs no copy.
-    module.graph.eliminate_dead_code()
+    module.graph.eliminate_dead_code(lambda node: has_effects(node) or node.is_impure())
 
 
 def _is_number_for_the_gpu(node: Node) -> bool:
