@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fusionfe.definition import FusionDefinition
+from fusionfe.records.arguments import atomic_call
 from fusionfe.records.dtypes import DataType, compute_dtype, to_data_type
 
 __all__ = ["InstanceNorm1dNVFuser", "InstanceNorm2dNVFuser", "InstanceNorm3dNVFuser"]
@@ -54,6 +55,7 @@ class _Axes:
         return self.spread(value, self.kept if value.ndim == len(self.kept) else [self.channel])
 
 
+@atomic_call
 def norm_fusion_forward(
     fd: FusionDefinition,
     inputs: Sequence[torch.Tensor],

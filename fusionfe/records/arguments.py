@@ -49,15 +49,19 @@ def dsl_call(method: Method, name: str = "") -> Method:
 
 
 def atomic_call(method: Method) -> Method:
-    """`dsl_call` for a method that may make several records. If it raises, none of them stays."""
+    """`dsl_call` for a method that may make several records. If it raises, none of them stays.
+
+    It serves a function too, whose first parameter is the definition `fd`.
+    """
 
     @functools.wraps(method)
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        count = len(self._recorder.records)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        recorder = (args[0] if args else kwargs["fd"])._recorder
+        count = len(recorder.records)
         try:
-            return method(self, *args, **kwargs)
+            return method(*args, **kwargs)
         except BaseException as error:
-            self._recorder.truncate(count)
+            recorder.truncate(count)
             if isinstance(error, (TypeError, RuntimeError)):
                 _name_call(error, method.__name__)
             raise

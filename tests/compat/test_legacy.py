@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fusionfe import DataType
+from fusionfe.compat.normalization import NamedAxis, norm_fusion_forward
 from tests.samples import assert_same
 
 
@@ -245,3 +246,21 @@ def test_norm_function_with_other_axes_and_unbiased_variance(nvfuser, device, ax
         return (x - mean) * (var + 1e-5).rsqrt() * weight[:, None] + bias[:, None]
 
     compare_norm(ours, eager, [torch.randn(s, device=device) for s in ((3, 4, 5), 4, 4)], torch.float32)
+
+
+@pytest.mark.parametrize("axes", ["CHANNEL", "BATCH CHANNEL"])
+def test_contrib_norms_keep_their_statistics_when_refused_or_empty(nvfuser, axes):
+    inputs = [torch.randn(0, 3, 4), torch.ones(3), torch.ones(3)]
+    with nvfuser.FusionDefinition() as fd:
+        x, mean, var = map(fd.from_pytorch, inputs)
+
+        def norm(var):
+            numbers = fd.define_scalar(1e-5), True, fd.define_scalar(0.1), False, DataType.Float
+            named = [NamedAxis[name] for name in axes.split()]
+            return norm_fusion_forward(fd, inputs, x, None, None, mean, var, *numbers, stat_axes=named)
+
+        with pytest.raises(RuntimeError, match="only an input"):
+            norm(var * 2)
+        fd.add_output(norm(var)[0])
+    fd.execute(inputs, "reference")
+    assert inputs[1].tolist() == inputs[2].tolist() == [1] * 3

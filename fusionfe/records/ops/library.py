@@ -260,7 +260,8 @@ class LibraryOps(ViewOps):
         if arg2.ndim > 2:
             *features, width = arg2.shape()
             count = functools.reduce(self.mul, features)
-            flat = self.linear(arg1, self.reshape(arg2, [count, width]), bias and self.reshape(bias, [count]))
+            weight = self.reshape(arg2, [count, width])
+            flat = self.linear(arg1, weight, None if bias is None else self.reshape(bias, [count]))
             return self.reshape(flat, [*arg1.shape()[:-1], *features])
         type = arg1.type.with_dims(arg1.type.dims[:-1] + arg2.type.dims[:1]).dense()
         return recorder.record("linear", operands, type)
