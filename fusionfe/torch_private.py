@@ -527,6 +527,21 @@ def traces_backward_again() -> bool:
     return bool(config.compiled_autograd or compiled_autograd.compiled_autograd_enabled)
 
 
+def results_on_inputs() -> list[int]:
+    """The positions of the results that AOTAutograd will replace by an input or a view of one.
+
+    They are those of the forward or inference graph that it is compiling. In doubt there are none.
+    """
+    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    if metadata is None or metadata.tokens:
+        return []
+    parts = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
+    if any(hasattr(part, "attrs") for part in parts):  # A subclass is several tensors there.
+        return []
+    results = enumerate(metadata.output_info, metadata.num_mutated_inp_runtime_indices)
+    return [i for i, info in results if info.output_type.name in ("alias_of_input", "is_input")]
+
+
 def written_inputs() -> list[bool] | None:
     """Inside a forward compiler: for each input of the graph, whether the function writes to it."""
     context = torch._guards.TracingContext.try_get()

@@ -15,7 +15,8 @@ from fusionfe.backend.overlap import guarded_on_overlap, writes_overlap
 from fusionfe.backend.partition import partition
 from fusionfe.backend.pitfalls import Untraceable, check_updates, name_of, tracked_aliases, written_inputs
 from fusionfe.backend.replay import Replay
-from fusionfe.backend.rewrites import scatter_in_place, speed_up
+from fusionfe.backend.rewrites import speed_up
+from fusionfe.backend.updates import update_in_place
 from fusionfe.backend.views import keep_copies, take_out_views, with_views
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import lower
@@ -100,7 +101,8 @@ def _trace(
             forward = half
         elif kind == "inference":
             speed_up(half.graph)
-            scatter_in_place(half.graph)
+        if kind != "backward":  # Nothing says which of a backward's inputs overlap.
+            update_in_place(half.graph, torch_private.results_on_inputs(), strict)
         flags = torch_private.written_inputs() if kind != "backward" else None
         # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
         if flags is not None and (len(flags) == count or not any(flags)):

@@ -11,12 +11,10 @@ from fusionfe.backend.editing import Before, calls
 from fusionfe.prims.rules import rule_for
 from fusionfe.prims.traced import (
     SYMBOLIC,
-    arguments,
     example,
     is_random,
     is_static,
     is_view,
-    leaves,
     same_shape,
     traced,
 )
@@ -25,11 +23,6 @@ aten = torch.ops.aten
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 # Below this many rows, columns or terms, the copies cost more than an aligned product saves.
 _SMALLEST_PADDED_PRODUCT = 256
-_SCATTERS = {
-    aten.index_add.default: aten.index_add_.default,
-    aten.index_copy.default: aten.index_copy_.default,
-    aten.index_put.default: aten.index_put_.default,
-}
 
 
 def speed_up(graph: Graph) -> None:
@@ -43,29 +36,6 @@ def speed_up(graph: Graph) -> None:
         _skip_sum_of_scattered(node)
     _merge_equal_nodes(graph)
     graph.eliminate_dead_code()
-
-
-def scatter_in_place(graph: Graph) -> None:
-    """Writes a few rows of an input, such as a cache of keys, without copying all of it out and back."""
-    for write in list(calls(graph, aten.copy_.default)):
-        dest, scatter = write.all_input_nodes[0], write.all_input_nodes[-1]
-        if scatter.target not in _SCATTERS or dest.op != "placeholder" or scatter.args[0] is not dest:
-            continue
-        rule, (args, kwargs) = rule_for(scatter.target), arguments(scatter)
-        if rule and rule.unless and not rule.unless(*args, **kwargs):  # It is fused.
-            continue
-        old = _with_views(dest)
-        is_old_needed = any(user > scatter and user is not write for node in old for user in node.users)
-        is_own_operand = not old.isdisjoint(leaves(scatter.args[1:]))
-        is_returned = any(user.op == "output" for node in _with_views(scatter) for user in node.users)
-        is_same_layout = same_shape(traced(dest).stride(), traced(scatter).stride())
-        if is_same_layout and not (is_old_needed or is_own_operand or is_returned):
-            scatter.target = _SCATTERS[scatter.target]
-            Before(write).replace_with(dest)
-
-
-def _with_views(node: Node) -> set[Node]:
-    return {node}.union(*(_with_views(user) for user in node.users if _may_be_view(user)))
 
 
 def _align_product(node: Any) -> None:

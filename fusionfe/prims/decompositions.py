@@ -178,13 +178,20 @@ def _in_place(functional: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return x.copy_(result)
 
 
+def _index_put_in_place(x: Tensor, indices: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only a mask is fused. With other indices ATen's op touches just their elements, and copies nothing."""
+    if any(index is not None and index.dtype != torch.bool for index in indices):
+        return NotImplemented
+    return _in_place(aten.index_put, x, indices, *args, **kwargs)
+
+
 def _in_place_forms(names: set[str]) -> Table:
     table: Table = {}
     for name in names - {"copy"}:
         functional = getattr(aten, "normal_functional" if name == "normal" else name)
         ops = [op for op in _overloads(f"{name}_") if torch.Tag.inplace_view not in op.tags]
         table.update(dict.fromkeys(ops, functools.partial(_in_place, functional)))
-    return table
+    return table | {aten.index_put_.default: _index_put_in_place}
 
 
 # `_foreach` ops become one op for each tensor. The compiler merges them again where it can.

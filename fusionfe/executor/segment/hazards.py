@@ -1,7 +1,8 @@
 """Keeps writes into the caller's memory from being seen by reads of the old value.
 
 Such a read is safe in an earlier step, or in the writing kernel by the thread that writes that element.
-If any is neither, the old value is copied first and all of its readers read the copy.
+If any is neither, the old value is copied first and all of its readers read the copy. Where those
+reads cover a small part of the input, as in a cache, only that part is copied.
 """
 
 import dataclasses
@@ -10,8 +11,8 @@ from collections.abc import Iterable
 from fusionfe.executor.nest import Bundle, Nest, Store
 from fusionfe.ir.expr import Expr, Load, Reduced, walk
 from fusionfe.ir.graph import Argument, Call, View, Write
-from fusionfe.ir.index import at, axes_over, offset
-from fusionfe.ir.layout import Buffer
+from fusionfe.ir.index import Axis, at, axes_over, offset
+from fusionfe.ir.layout import Buffer, Layout
 
 Step = Nest | Call
 
@@ -55,10 +56,11 @@ def races(nest: Nest) -> list[Buffer]:
 def protect(steps: list[Step]) -> list[list[Step]]:
     """For each step, what runs in its place: the copies that must come first, then the step itself."""
     overwritten: set[object] = set()
-    endangered: set[Buffer] = set()
+    endangered: dict[Buffer, list[Step]] = {}
     for step in steps:
-        endangered.update(b for b in reads(step) if isinstance(b, Argument) and version(b) in overwritten)
-        endangered.update(races(step) if isinstance(step, Nest) else ())
+        late = [b for b in reads(step) if isinstance(b, Argument) and version(b) in overwritten]
+        for buffer in dict.fromkeys([*late, *(races(step) if isinstance(step, Nest) else ())]):
+            endangered.setdefault(buffer, []).append(step)
         overwritten.update(version(b) for b in writes(step) if isinstance(b, Write))
 
     # A copy has the strides of its original, so readers keep their offsets.
@@ -67,12 +69,42 @@ def protect(steps: list[Step]) -> list[list[Step]]:
     for buffer in dict.fromkeys(b for step in steps for b in reads(step) if b in endangered):
         assert isinstance(buffer, Argument)
         waiting.setdefault(version(buffer), []).append(buffer)
+    parts: dict[Expr, Load] = {}
     result = []
     for step in steps:
         due = [b for w in writes(step) if isinstance(w, Write) for b in waiting.get(version(w), ())]
-        copies.update({b: Buffer(b.dtype, b.layout.without_expansion()) for b in due})
-        result.append([*(_copy(b, copies[b]) for b in due), _redirected(step, copies)])
+        first: list[Step] = []
+        for buffer in due:
+            for load, axes in (loads := _small_loads(buffer, endangered[buffer])).items():
+                layout = Layout.dense(tuple(axis.extent for axis in axes))
+                store = Store(Buffer(buffer.dtype, layout), offset(map(at, axes), layout.strides), load)
+                parts[load] = Load(load.dtype, store.buffer, store.offset, ())
+                first.append(Nest(axes, (store,)))
+            if not loads:
+                copies[buffer] = Buffer(buffer.dtype, buffer.layout.without_expansion())
+                first.append(_copy(buffer, copies[buffer]))
+        result.append([*first, _redirected(_reading_parts(step, parts), copies)])
     return result
+
+
+def _small_loads(buffer: Buffer, readers: list[Step]) -> dict[Load, tuple[Axis, ...]]:
+    """The readers' loads of the buffer with their axes, if copies of just those can and should be made."""
+    nests = [step for step in readers if isinstance(step, Nest)]
+    if len(nests) < len(readers) or 2 * sum(nest.reads[buffer] for nest in nests) > buffer.nbytes:
+        return {}
+    loads = {
+        load: tuple(axis for axis in nest.order if axis in load.axes)
+        for nest in nests
+        for load in nest.loads
+        if load.buffer is buffer
+    }
+    return {} if any(load.operands for load in loads) else loads
+
+
+def _reading_parts(step: Step, parts: dict[Expr, Load]) -> Step:
+    if isinstance(step, Call) or not parts or parts.keys().isdisjoint(step.loads):
+        return step
+    return step.rewritten(step.axes, {}, lambda e: parts.get(e, e))
 
 
 def _copy(source: Buffer, target: Buffer) -> Nest:
