@@ -677,6 +677,14 @@ def is_batched(x: object) -> bool:
     )
 
 
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """For work on ordinary tensors. Either vmap would refuse a random op even on those."""
+    older = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
+    with torch._C._ExcludeDispatchKeyGuard(older), torch._C._DisableFuncTorch():
+        yield
+
+
 def is_zero_tensor(x: object) -> bool:
     """Autograd gives such tensors, all zeros and without memory, as the derivative of `sgn` for one."""
     return isinstance(x, torch.Tensor) and x._is_zerotensor()

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusionfe import torch_private
+
 _LIBRARY = torch.library.Library("fusionfe", "FRAGMENT")
 _RUNNING: dict[int, Callable[..., Any]] = {}  # An op can be given a number, but no function.
 
@@ -19,16 +21,26 @@ def for_each_sample(
     function: Callable[[list[Any]], Sequence[Any]], grads: Sequence[Any], count: int
 ) -> list[Any]:
     """`function(grads)`, which gives `count` tensors. Some of either may be None."""
+    # An op takes at most 64 arguments, so the batched gradients travel joined, in one vector for each dtype.
+    groups: dict[Any, list[int]] = {}
+    for position, grad in enumerate(grads):
+        if torch_private.is_batched(grad):
+            groups.setdefault((grad.dtype, grad.device), []).append(position)
+    shapes = {i: grads[i].shape for group in groups.values() for i in group}
     missing: set[int] = set()
 
-    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-        given = iter(tensors)
-        results = function([None if grad is None else next(given) for grad in grads])
+    def run(*joined: Tensor) -> tuple[Tensor, ...]:
+        sample = list(grads)
+        for group, vector in zip(groups.values(), joined):
+            for i, part in zip(group, vector.split([shapes[i].numel() for i in group])):
+                sample[i] = part.reshape(shapes[i]).clone()  # All samples then have one layout.
+        with torch_private.outside_vmap():
+            results = function(sample)
         missing.update(i for i, y in enumerate(results) if y is None)
         # The extra result makes the op give a tuple for any count.
         return tuple(torch.empty(0) if y is None else y for y in (*results, None))
 
-    tensors = [grad for grad in grads if grad is not None]
+    tensors = [torch.cat([grads[i].reshape(shapes[i].numel()) for i in group]) for group in groups.values()]
     _RUNNING[id(run)] = run
     try:
         *results, _ = _op(len(tensors), count + 1)(id(run), *tensors)

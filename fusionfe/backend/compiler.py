@@ -1,11 +1,12 @@
 """From a graph of Dynamo's, through AOTAutograd, to fusions."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from fusionfe import torch_private
 from fusionfe.backend.attention import simplify_attention
@@ -16,11 +17,12 @@ from fusionfe.backend.partition import partition
 from fusionfe.backend.pitfalls import Untraceable, check_updates, name_of, tracked_aliases, written_inputs
 from fusionfe.backend.replay import Replay
 from fusionfe.backend.rewrites import speed_up
+from fusionfe.backend.saving import backward_buffers
+from fusionfe.backend.substitutes import substitute_calls
 from fusionfe.backend.updates import update_in_place
 from fusionfe.backend.views import keep_copies, take_out_views, with_views
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.program import lower
-from fusionfe.prims.resize import resize, resize_name
 
 
 def compile_graph(
@@ -40,6 +42,7 @@ def compile_graph(
                 f"unknown option {name!r}; the fusionfe backend takes 'strict' and those of Inductor"
             )
     strict = bool(options.get("strict"))
+    original = copy.deepcopy(module.graph)
     try:
         check_updates(module.graph)
         written = written_inputs(module.graph)
@@ -49,28 +52,31 @@ def compile_graph(
         return _in_eager(module, str(what), strict)
     fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
     simplify_attention(module)
-    _take_over_resizes(module)
+    substitute_calls(module)
     trace = functools.partial(_trace, module, strict=strict, fuse_random=fuse_random)
-    return with_views(_carrying_tangents(guarded_on_overlap(trace, example_inputs), module, strict), views)
+    compiled = with_views(guarded_on_overlap(trace, example_inputs), views)
+    return _carrying_tangents(compiled, module, original, strict)
 
 
-def _take_over_resizes(module: GraphModule) -> None:
-    for part in module.modules():  # A checkpointed region is a graph of its own.
-        if isinstance(part, GraphModule):
-            for node in part.graph.nodes:
-                if node.op == "call_function" and (name := resize_name(node.target)):
-                    node.target, node.args = resize, (name, *node.args)
-                    part.recompile()
-
-
-def _carrying_tangents(compiled: Callable[..., Any], module: GraphModule, strict: bool) -> Callable[..., Any]:
+def _carrying_tangents(
+    compiled: Callable[..., Any], module: GraphModule, original: Graph, strict: bool
+) -> Callable[..., Any]:
     """Tracing does not see forward-mode tangents, and Dynamo does not guard on them."""
-    makes_duals = any(name_of(node).endswith("make_dual") for node in module.graph.nodes)
+    names = {name_of(node).lstrip("_") for node in original.nodes}
+    eager = functools.cache(
+        lambda: _in_eager(GraphModule(module, original), "a forward-mode tangent", strict)
+    )
 
     def run(*args: Any) -> Any:
-        if torch_private.in_dual_level() and (makes_duals or has_tangent(args)):
-            return _in_eager(module, "a forward-mode tangent", strict)(*args)
-        return compiled(*args)
+        if not torch_private.in_dual_level():
+            return compiled(*args)
+        is_dual = has_tangent(args)
+        if is_dual and "unpack_dual" in names:  # Dynamo has taken the tangent for None.
+            raise NotImplementedError(
+                "a compiled function cannot unpack the forward-mode tangent of an argument; "
+                "call unpack_dual on its result"
+            )
+        return eager()(*args) if is_dual or "make_dual" in names else compiled(*args)
 
     return run
 
@@ -119,6 +125,12 @@ def _trace(
         partition_fn=functools.partial(partition, fuse_random=fuse_random),
         decompositions=decompositions(fuse_random),
     )
-    if forward is not None:
+    if forward is None:
+        return compiled, written
+    is_one_to_one = len(forward.graph.find_nodes(op="placeholder")) == count
+    buffers = backward_buffers(forward.graph) if is_one_to_one else []
+    if buffers and writes_overlap(inputs, buffers):  # AOTAutograd merges only what the forward writes to.
+        compiled = _in_eager(module, "a backward's update of overlapping arguments", strict)
+    else:
         compiled = with_full_backward(compiled, Replay(module, forward, written, fuse_random))
-    return compiled, written
+    return compiled, [*written, *buffers]

@@ -20,6 +20,12 @@ def calls(graph: Graph, *targets: Any) -> Iterator[Node]:
         yield from graph.find_nodes(op="call_function", target=target)
 
 
+def writes(graph: Graph) -> list[Node]:
+    """The updates of inputs at the end of a functional graph: `copy_`, and `set_` for `x.data = y`."""
+    ops = (node for node in graph.nodes if torch_private.is_op_overload(node.target))
+    return [node for node in ops if torch_private.mutates_arguments(node.target)]
+
+
 def outputs(graph: Graph) -> Any:
     return graph.find_nodes(op="output")[0].args[0]
 

@@ -16,7 +16,7 @@ from fusionfe.backend.draws import (
     keep_draws,
     refuse_draws_in_subgraphs,
 )
-from fusionfe.backend.editing import Before, calls, outputs, source
+from fusionfe.backend.editing import Before, calls, outputs, source, writes
 from fusionfe.backend.rewrites import CASTS, speed_up, widen_in_product
 from fusionfe.backend.saving import Halves, separate_backward_buffers
 from fusionfe.prims.placement import fusion_device_type, unusable
@@ -86,7 +86,7 @@ def partition(
     products = [node for node in calls(graph, aten.mm.default, aten.mm.dtype) if node not in forward]
     for first, second in itertools.pairwise(sorted(products)):
         _free_the_larger_operand_first(first, second)
-    written = [source(node.all_input_nodes[0]) for node in calls(graph, aten.copy_.default)]
+    written = [source(node.all_input_nodes[0]) for node in writes(graph)]
     written += [*torch_private.inputs_written_afterwards(graph), *buffers]
     halves = Halves(joint, inputs, num_fwd_outputs, **options)
     keep_draws(halves, can_seed)

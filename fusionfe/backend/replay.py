@@ -87,7 +87,8 @@ class Replay:
         positions = [i for i, x in enumerate(given) if isinstance(x, Tensor)]
         numbers = {i: x for i, x in enumerate(given) if not isinstance(x, Tensor)}
         numbers |= {i: given[i].item() for i in positions if _is_wrapped_number(self._inputs[i])}
-        args = [x.clone() if i in self._written else x for i, x in enumerate(given)]
+        copied = self._written | {i for i in positions if given[i].is_inference()}  # Those cannot be saved.
+        args = [x.clone() if i in copied else x for i, x in enumerate(given)]
         draws = self._draw_again(args, call.random_states) if self._draws else []
         function = self._function(tuple(numbers.items()))
         found = function.gradients(
@@ -118,7 +119,7 @@ class Replay:
         present = list(map(_random_state, self._devices))
         try:
             _set_random_states(self._devices, states)
-            with torch.no_grad(), torch_private.without_autocast():
+            with torch.no_grad(), torch_private.without_autocast(), torch_private.outside_vmap():
                 return list(self._forward_with_draws(list(args))[-len(self._draws) :])
         finally:
             _set_random_states(self._devices, present)

@@ -6,10 +6,11 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fusionfe import torch_private
-from fusionfe.backend.editing import Before, calls, outputs, source
+from fusionfe.backend.editing import Before, calls, outputs, source, writes
 from fusionfe.prims.traced import SYMBOLIC, is_view, traced
 
 aten = torch.ops.aten
+_IS_BUFFER = "is_updated_by_backward"
 
 
 def separate_backward_buffers(joint: Graph) -> dict[Node, Node]:
@@ -18,17 +19,17 @@ def separate_backward_buffers(joint: Graph) -> dict[Node, Node]:
     The joint graph assumes that the backward follows its forward at once. But other calls may update the
     buffer in between, so its value in the forward and its value in the backward are two things.
     """
-    writes: list[Any] = list(calls(joint, aten.copy_.default))
-    for write in writes:
+    copies: list[Any] = list(calls(joint, aten.copy_.default))
+    for write in copies:
         if torch_private.is_in_backward(write):
             write.replace_all_uses_with(write.args[0])
     buffers: dict[Node, Node] = {}
     in_backward: dict[Node, Node] = {}  # for each node that is a buffer as the forward leaves it
-    for write in filter(torch_private.is_in_backward, writes):
+    for write in filter(torch_private.is_in_backward, copies):
         buffer = source(write.args[0], aten.copy_.default)
         if buffer.op == "placeholder" and buffer not in buffers and not torch_private.is_gradient(buffer):
             buffers[buffer] = torch_private.add_backward_input(joint, traced(buffer))
-            earlier = [x for x in writes if x.args[0] is buffer and not torch_private.is_in_backward(x)]
+            earlier = [x for x in copies if x.args[0] is buffer and not torch_private.is_in_backward(x)]
             latest = (earlier[-1], earlier[-1].args[1]) if earlier else (buffer,)
             in_backward |= dict.fromkeys(latest, buffers[buffer])
             write.update_arg(0, buffers[buffer])
@@ -45,6 +46,12 @@ def separate_backward_buffers(joint: Graph) -> dict[Node, Node]:
         for operand in node.all_input_nodes if node.op == "call_function" else ():
             node.replace_input_with(operand, reached(operand))
     return buffers
+
+
+def backward_buffers(forward: Graph) -> list[int]:
+    """The positions of the inputs that the backward writes to."""
+    buffers = {node.args[0] for node in calls(forward, aten.alias.default) if _IS_BUFFER in node.meta}
+    return [position for position, x in enumerate(forward.find_nodes(op="placeholder")) if x in buffers]
 
 
 class Halves:
@@ -82,7 +89,7 @@ class Halves:
         """The partitioner may save an input that is then updated, such as a queue that was cloned."""
         graph = self.forward.graph
         results = list(outputs(graph))
-        first_write = next(calls(graph, aten.copy_.default), graph.find_nodes(op="output")[0])
+        first_write = min([*writes(graph), *graph.find_nodes(op="output")])
         for position, node in enumerate(results[self._first_saved :], self._first_saved):
             if source(node).op == "placeholder" and source(node).name in written:
                 edit = Before(max(node.next, first_write))
@@ -95,7 +102,9 @@ class Halves:
         (given,) = [x for x in self.backward.graph.find_nodes(op="placeholder") if x.name == stand_in]
         edit = Before(self.forward.graph.find_nodes(op="output")[0])
         alias = edit.node(aten.alias.default, (buffer,), traced(buffer))
-        torch_private.save_by_reference(alias)
+        alias.meta[_IS_BUFFER] = True
+        if not torch_private.traces_backward_again():  # Compiled autograd would lose it.
+            torch_private.save_by_reference(alias)
         self.save(alias, given, is_last=True)
 
     def _return(self, results: list[Any]) -> None:

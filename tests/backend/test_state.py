@@ -202,3 +202,45 @@ def test_create_graph_keeps_the_grad_mode_of_the_call(device, outer):
         return first, grad(first.sum(), x), torch.is_grad_enabled()
 
     assert_as_eager(scenario)
+
+
+def test_the_backward_sees_the_old_data_of_a_reassigned_input(device):
+    def fn(a, x):
+        y = (a.clone() * x).sin()
+        a.data = torch.zeros(3, device=device)
+        return y
+
+    assert_as_eager(lambda wrap: with_grads(wrap(fn))(torch.randn(3, device=device), leaf(3, device=device)))
+
+
+def test_buffers_that_come_to_overlap_get_both_updates(device):
+    def scenario(wrap):
+        run = wrap(lambda x, a, b: AddsItsGradient.apply(AddsItsGradient.apply(x, a), b))
+        x, memory = leaf(3, device=device), torch.zeros(6, device=device)
+        for start in (3, 1):
+            run(x, memory[:3], memory[start : start + 3]).sum().backward()
+        return memory
+
+    with pytest.warns(UserWarning, match="in eager.*overlapping"):
+        assert_as_eager(scenario)
+
+
+def test_compiled_autograd_updates_a_buffer(device):
+    def scenario(wrap):
+        x, total = leaf(3, device=device), torch.zeros(2, device=device)
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            wrap(lambda x: AddsItsGradient.apply(x.sin(), total).sin().sum().backward())(x)
+        return total, x.grad
+
+    assert_as_eager(scenario)
+
+
+def test_create_graph_with_an_inference_tensor(device):
+    def scenario(wrap):
+        with torch.inference_mode():
+            shift = torch.randn(3, device=device)
+        x = leaf(3, device=device)
+        (first,) = grad(wrap(lambda x, shift: (x + shift).sin())(x, shift).sum(), x, create_graph=True)
+        return grad(first.sum(), x)
+
+    assert_as_eager(scenario)

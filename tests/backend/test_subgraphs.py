@@ -134,3 +134,14 @@ def test_training_through_a_nested_compile_region(device, compiled, check, name)
 def test_a_branch_whose_gradient_is_a_zero_tensor(device, compiled, check):
     run = compiled(lambda x: torch.cond(x.sum() < 99, lambda t: t.sgn(), lambda t: t.cos(), (x.sin(),)) * x)
     check(with_grads(run), with_grads(lambda x: x.sin().sgn() * x), lambda: leaf(5, device=device))
+
+
+def test_torch_loses_the_gradient_of_a_scans_carry_only_before_2_13(backend):
+    """The backend makes up for it on just those versions."""
+    from torch._higher_order_ops.scan import scan
+
+    xs = torch.ones(3, 1, requires_grad=True)
+    total, _ = scan(lambda carry, x: (carry + x, x * 0), torch.zeros(1), xs)
+    is_right = torch.autograd.grad(total, xs)[0].eq(1).all()
+    assert is_right or torch.__version__ < (2, 13)
+    assert not is_right or torch.__version__ >= (2, 12)

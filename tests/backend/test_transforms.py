@@ -212,3 +212,32 @@ def test_a_first_backward_under_a_mode_harms_no_later_one(device, fused_function
             grad(y, x, seed, create_graph=create_graph)
         got = grad(fused_function(x), x, seed, create_graph=create_graph)
         torch.testing.assert_close(got, grad(_eager(x), x, seed))
+
+
+def test_batched_gradients_of_many_results_and_of_a_draw(device, compiled):
+    x, basis = leaf(70, 2, device=device), torch.eye(2, device=device)
+    rows = compiled(lambda x: [row * 2 for row in x])(x)
+    torch.testing.assert_close(
+        grad(rows, x, [basis] * 70, is_grads_batched=True)[0], 2 * basis[:, None].expand(2, 70, 2)
+    )
+
+    x = leaf(8, device=device)
+    y = compiled(lambda x: F.dropout(x, 0.5) * x)(x)
+    (jacobian,) = grad(y, x, torch.eye(8, device=device), is_grads_batched=True, create_graph=True)
+    torch.testing.assert_close(jacobian, torch.diag(2 * y / x))
+
+
+@pytest.mark.filterwarnings("ignore:fusionfe runs this graph in eager")
+def test_a_view_of_an_updated_argument_keeps_its_tangent(device):
+    def scenario(wrap):
+        with forward_ad.dual_level():
+            x = forward_ad.make_dual(*torch.randn(2, 3, device=device).clone().unbind()).clone()
+            return [forward_ad.unpack_dual(y).tangent for y in (wrap(lambda x: x.mul_(2)[1:])(x), x)]
+
+    assert_as_eager(scenario)
+
+
+def test_unpacking_an_arguments_tangent_is_refused(device, compiled):
+    x = torch.ones(3, device=device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="unpack_dual"):
+        compiled(lambda x: forward_ad.unpack_dual(x.sin()).tangent)(forward_ad.make_dual(x, x))
