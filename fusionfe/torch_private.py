@@ -268,6 +268,27 @@ def prims_context_module() -> Any:
     return torch._prims.context
 
 
+def has_reference(function: Any) -> bool:
+    """Whether it is an ATen op, or a function that torch has also written in prims."""
+    if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return str(function).startswith("aten.")
+    return function in prims_context_module().torch_to_refs_map()
+
+
+def definition_in_prims(op: Any) -> Callable[..., Any] | None:
+    """Under `TorchRefsMode`, it comes down to prims as far as they go."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether eager runs it as other ops, which `op.decompose` calls."""
+    return is_op_overload(op) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), "CompositeImplicitAutograd"
+    )
+
+
 def refusing_backward(op: Any) -> Callable[..., Any]:
     """An autograd kernel for `op` whose backward raises."""
     from torch._prims_common.wrappers import backwards_not_supported
@@ -425,14 +446,6 @@ def is_recomputing() -> bool:
     """Whether a checkpointed region is running for the second time."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")
-
-
-def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Defaults included."""
-    parameters = op._schema.arguments
-    return (
-        {x.name: x.default_value for x in parameters} | {x.name: v for x, v in zip(parameters, args)} | kwargs
-    )
 
 
 def data_dependence_errors() -> tuple[type[Exception], ...]:

@@ -1,7 +1,8 @@
 """Runs traced PyTorch programs as fusions. Importing this package defines `torch.ops.nvprims`."""
 
 from fusionfe.prims.executor import execute, install, make_traced
-from fusionfe.prims.nvprims import TorchRefsNvfuserCapabilityMode, to_nvprims
+from fusionfe.prims.mode import TorchRefsNvfuserCapabilityMode
+from fusionfe.prims.nvprims import to_nvprims
 from fusionfe.prims.report import GraphReport, reports
 
 __all__ = [

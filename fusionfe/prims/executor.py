@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from fusionfe import torch_private
-from fusionfe.prims.nvprims import TorchRefsNvfuserCapabilityMode
+from fusionfe.prims.mode import TorchRefsNvfuserCapabilityMode
 from fusionfe.prims.tracing import Trace, trace
 
 _EXECUTORS = ("aten", "nvfuser", "strictly_nvfuser")

@@ -1,26 +1,24 @@
-"""`torch.ops.nvprims`: the prims that can be fused, and the two ways to get a graph of them."""
+"""`torch.ops.nvprims`: the prims that can be fused, and `to_nvprims`, which puts them into a graph."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.overrides import TorchFunctionMode, resolve_name
 
 from fusionfe import torch_private
 from fusionfe.prims.rules import ruled_ops
-from fusionfe.prims.traced import SYMBOLIC, example
 
 aten = torch.ops.aten
-_RefsMode = torch_private.prims_context_module().TorchRefsMode  # Its import also defines the prims.
+torch_private.prims_context_module()  # Its import defines the prims.
 _library = torch.library.Library("nvprims", "FRAGMENT")
 
 # What each nvprim does. This is its kernel, and tracing for the executor replaces the op by it.
 MEANINGS: dict[Any, Callable[..., Any]] = {}
 # For torch's ops, the nvprim that takes the same arguments.
-_NVPRIMS: dict[Any, Any] = {}
+NVPRIMS: dict[Any, Any] = {}
 
 
 def _define(schema: str, meaning: Callable[..., Any], *same_as: Any) -> Any:
@@ -32,7 +30,7 @@ def _define(schema: str, meaning: Callable[..., Any], *same_as: Any) -> Any:
     _library.impl(name, torch_private.refusing_backward(op), "Autograd")
     torch.library.register_fake(op, meaning, lib=_library)
     MEANINGS[op] = meaning
-    _NVPRIMS.update(dict.fromkeys(same_as, op))
+    NVPRIMS.update(dict.fromkeys(same_as, op))
     return op
 
 
@@ -44,6 +42,22 @@ def _var_mean(
     return aten.var_mean.correction(
         x, dim, correction=0 if unbiased is False else correction, keepdim=keepdim
     )
+
+
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *settings: float
+) -> Any:
+    """ATen's op trusts its caller, and reads or writes out of bounds otherwise."""
+    if x.ndim < 2:
+        raise RuntimeError(f"batch norm needs an input with a dim of channels, got shape {tuple(x.shape)}")
+    for name, vector in (("running_mean", mean), ("running_var", var), ("weight", weight), ("bias", bias)):
+        if vector is None and not training and name.startswith("running"):
+            raise RuntimeError(f"{name} must be defined in evaluation mode")
+        if vector is not None and vector.numel() != x.shape[1]:
+            raise RuntimeError(f"{name} should contain {x.shape[1]} elements not {vector.numel()}")
+    if (mean is None) != (var is None):
+        raise ValueError("running_mean and running_var must either both be None or neither be None")
+    return aten.native_batch_norm.default(x, weight, bias, mean, var, training, *settings)
 
 
 def _define_all() -> None:
@@ -70,7 +84,7 @@ def _define_all() -> None:
     _define(
         "native_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
         "Tensor(b!)? running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
-        aten.native_batch_norm.default,
+        _batch_norm,
         aten.native_batch_norm.default,
     )
 
@@ -86,84 +100,5 @@ def to_nvprims(module: GraphModule) -> GraphModule:
         if node.op == "call_function" and node.target is aten.copy_.default:
             node.target, node.args = _nvprims.copy_to.default, node.args[:2]
         elif node.op == "call_function":
-            node.target = _NVPRIMS.get(node.target, node.target)
+            node.target = NVPRIMS.get(node.target, node.target)
     return GraphModule(module, graph)
-
-
-def _batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    if training and input.numel() == input.shape[1]:
-        raise ValueError(f"batch_norm needs more than one value a channel to train, got {tuple(input.shape)}")
-    return _nvprims.native_batch_norm(
-        input, weight, bias, running_mean, running_var, training, momentum, eps
-    )[0]
-
-
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    torch.nn.functional.batch_norm: _batch_norm,
-    torch.native_batch_norm: _nvprims.native_batch_norm,
-    aten.native_batch_norm: _nvprims.native_batch_norm,
-    torch.var_mean: _nvprims.var_mean,
-    Tensor.copy_: lambda dest, source, non_blocking=False: _nvprims.copy_to(dest, source),
-}
-
-
-class _PrimsSeen(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.prims: set[Any] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "namespace", None) == "prims":
-            self.prims.add(func)
-        return func(*args, **(kwargs or {}))
-
-
-def _stand_in(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        sizes, strides = list(map(example, value.shape)), list(map(example, value.stride()))
-        return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
-    return example(value) if isinstance(value, SYMBOLIC) else value
-
-
-def _needs_other_prims(mode: Any, func: Any, reference: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """Tries a function's definition in prims on fake tensors."""
-    try:
-        with torch_private.isolated_fake_mode():
-            args, kwargs = torch_private.pytree().tree_map(_stand_in, (args, kwargs))
-            with _PrimsSeen() as seen, _RefsMode():
-                reference(*args, **kwargs)
-    except Exception:  # The function itself either supports these arguments or says what is wrong with them.
-        return True
-    return not seen.prims <= _NVPRIMS.keys()
-
-
-class TorchRefsNvfuserCapabilityMode(_RefsMode):  # type: ignore[misc, valid-type]
-    """Runs each torch function as nvprims if they can express it. Use it around `make_fx`.
-
-    Other functions stay ATen ops, and so do those named in `skip_ops` (such as "torch.sigmoid") and those
-    that autograd must differentiate, as nvprims have no derivatives.
-    """
-
-    def __init__(self, *, skip_ops: Iterable[str] = ()) -> None:
-        super().__init__(should_fallback_fn=_needs_other_prims)
-        self.skip_ops = frozenset(skip_ops)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        operands = torch_private.pytree().tree_leaves((args, kwargs))
-        needs_grad = torch.is_grad_enabled() and any(
-            isinstance(x, Tensor) and x.requires_grad for x in operands
-        )
-        if needs_grad or (self.skip_ops and resolve_name(func) in self.skip_ops):
-            return func(*args, **kwargs)
-        if nvprim := _NVPRIMS.get(func) or _FUNCTIONS.get(func):
-            return nvprim(*args, **kwargs)
-        return super().__torch_function__(func, types, args, kwargs)

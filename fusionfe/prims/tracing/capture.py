@@ -3,6 +3,7 @@
 The user's modules and closures keep their real tensors all the while: the swap is made in each call of torch.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusionfe import torch_private
+from fusionfe.prims.resize import resize, resize_name
 from fusionfe.prims.traced import is_random
 from fusionfe.prims.tracing.names import is_library
 from fusionfe.prims.tracing.state import Path, State
@@ -97,6 +99,8 @@ class Capture(TorchFunctionMode):
             func, kwargs, self._batches = _cumulative_batch_norm, {**kwargs, "batches": self._batches}, None
         if func in (Tensor.grad.__get__, Tensor.grad.__set__) and (path := self._path(args[0])):  # type: ignore[union-attr]
             return self._gradient(path, *args[1:])
+        if name := resize_name(func):
+            func = functools.partial(resize, name)
         if func is torch.autograd.grad:
             wanted = _pytree.tree_leaves(args[1])
             self.differentiated.update(filter(None, [self._path(x) for x in wanted if isinstance(x, Tensor)]))
@@ -166,7 +170,9 @@ def _check_input(x: Tensor) -> None:
 
 def _draws(op: Any, args: Any, kwargs: Any) -> bool:
     """Attention is tagged as random even without dropout."""
-    return bool(torch_private.named_arguments(op, args, kwargs).get("dropout_p", True))
+    return "attention" not in str(op) or bool(
+        torch_private.bound_arguments(op, args, kwargs).get("dropout_p")
+    )
 
 
 def _cumulative_batch_norm(x: Tensor, mean: Any, var: Any, *, batches: Tensor, **options: Any) -> Tensor:
