@@ -9,6 +9,7 @@ from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
+from fusionfe.prims import make_traced
 from tests.backend.scenarios import assert_as_eager, leaf, with_grads, without_emulator
 
 pytestmark = [without_emulator, pytest.mark.usefixtures("no_tf32")]
@@ -129,6 +130,12 @@ def test_dtypes_with_kernels_of_their_own(device, compiled, check, dtype, mode):
         return F.interpolate(x, size=(82, 94), mode=mode)
 
     check(compiled(fn), fn, lambda: torch.randint(256, (1, 3, 6, 14), device=device).to(dtype), exact=True)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_traced_function_reads_the_same_pixels(device, check, mode):
+    fn = with_grads(nn.Upsample(scale_factor=(1.2, 41), mode=mode))
+    check(make_traced(fn), fn, lambda: leaf(2, 3, 4, 4, device=device), tol=1e-3)
 
 
 def test_second_derivative(device):
