@@ -306,12 +306,16 @@ def tracing_lock() -> AbstractContextManager[Any]:
     return compile_lock
 
 
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_tracing() -> bool:
     """Whether this thread is under Dynamo, `make_fx` or a mode of fake tensors."""
     if torch.compiler.is_dynamo_compiling():
         return True
     keys = torch._C._TorchDispatchModeKey
-    return bool(torch._C._len_torch_dispatch_stack()) and any(
+    return has_dispatch_mode() and any(
         torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)
     )
 
@@ -327,36 +331,51 @@ def without_torch_function() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
-def input_adder() -> Callable[[torch.Tensor], torch.Tensor]:
-    """Under `make_fx`: a function that adds an input to the graph, and gives a real tensor's stand-in.
+class UnfinishedGraph:
+    """The graph that `make_fx` is recording. Its methods also work in the middle of an op."""
 
-    It may be called in the middle of an op, where autograd is off or `torch.func` is on.
-    """
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
+    def __init__(self) -> None:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    proxy_mode: Any = get_proxy_mode()
-    fake_mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    tracer, graph = proxy_mode.tracer, proxy_mode.tracer.graph
+        mode: Any = get_proxy_mode()
+        self._tracer = mode.tracer
+        self._fake_mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        self._keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+        self.root = self._tracer.root  # It holds the constants.
 
-    def add(real: torch.Tensor) -> torch.Tensor:
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Ops run for real, with autograd and `torch.func` as they were when tracing began."""
+        with torch._C._ForceDispatchKeyGuard(*self._keys), without_modes(), without_torch_function():
+            yield
+
+    def add_input(self, real: torch.Tensor) -> torch.Tensor:
+        """Gives the fake tensor that stands for the new last input."""
+        from torch.fx.experimental.proxy_tensor import track_tensor_tree
+
+        graph = self._tracer.graph
         inputs = graph.find_nodes(op="placeholder")
-        with torch._C._ForceDispatchKeyGuard(*keys), without_modes():
-            fake = fake_mode.from_tensor(real, static_shapes=True)
+        with self.paused():
+            fake = self._fake_mode.from_tensor(real, static_shapes=True)
             with graph.inserting_after(inputs[-1]) if inputs else graph.inserting_before(None):
-                proxy = tracer.create_proxy("placeholder", f"input_{len(inputs)}", (), {})
-            track_tensor_tree(fake, proxy, constant=None, tracer=tracer)
+                proxy = self._tracer.create_proxy("placeholder", f"input_{len(inputs)}", (), {})
+            track_tensor_tree(fake, proxy, constant=None, tracer=self._tracer)
         return fake
 
-    return add
+    def node_of(self, fake: torch.Tensor) -> torch.fx.Node | None:
+        slot = self._tracer.tensor_tracker.get(fake)
+        return None if slot is None else slot.proxy.node
+
+    def tensors(self) -> list[tuple[torch.Tensor, torch.fx.Node]]:
+        """The fake tensors that are alive, each with the node that gives its value."""
+        return [(x, slot.proxy.node) for x, slot in self._tracer.tensor_tracker.items() if fake_mode_of(x)]
 
 
-def traced_tensors() -> list[tuple[torch.Tensor, torch.fx.Node]]:
-    """Under `make_fx`: the fake tensors that are alive, each with the node that gives its value."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+def inlining_compiled_functions() -> AbstractContextManager[Any]:
+    """Under `make_fx`, what `torch.compile` wraps then runs as plain Python."""
+    from torch._dynamo import config
 
-    mode: Any = get_proxy_mode()
-    return [(x, slot.proxy.node) for x, slot in mode.tracer.tensor_tracker.items() if fake_mode_of(x)]
+    return config.patch(error_on_nested_fx_trace=False)
 
 
 def make_real(fake: torch.Tensor, real: torch.Tensor) -> None:
@@ -378,6 +397,10 @@ def intercepting_ops(handler: Callable[[Any, Any, Any], Any]) -> Any:
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
             return False
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True  # Otherwise Dynamo would skip the frame of a `cond`, now and ever after.
 
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self.handler(op, args, kwargs or {})  # type: ignore[attr-defined]
@@ -411,6 +434,11 @@ def intercepting_apply(handler: Callable[[Any, Any, Any], Any]) -> Iterator[None
             base.apply = outer
 
 
+# Attributes of an `nn.Module` that matter only when a hook or a buffer is added, which shows by itself.
+MODULE_BOOKKEEPING = {"_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_is_full_backward_hook"}
+MODULE_BOOKKEEPING |= {"_forward_pre_hooks_with_kwargs", "_non_persistent_buffers_set"}
+
+
 def globals_of_modules() -> list[tuple[dict[str, Any], list[str]]]:
     """The global variables that bear on what any `nn.Module` does: their namespaces and names."""
     hooks = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
@@ -421,6 +449,11 @@ def globals_of_modules() -> list[tuple[dict[str, Any], list[str]]]:
 def gradient_hooks(tensor: torch.Tensor) -> Any:
     """A dict of those that `register_hook` added, or None."""
     return tensor._backward_hooks
+
+
+def borrows_memory(tensor: torch.Tensor) -> bool:
+    """Whether its memory belongs to something else, such as a numpy array."""
+    return has_strides(tensor) and not tensor.untyped_storage().resizable()
 
 
 def is_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:

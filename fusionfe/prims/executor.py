@@ -1,6 +1,7 @@
 """`execute` and `make_traced`, as in `torch._prims.executor`, with the nvFuser executors."""
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ _EXECUTORS = ("aten", "nvfuser", "strictly_nvfuser")
 # `allow_single_op_fusion` changes nothing: a lone op always runs as a generated kernel.
 _PARAMETERS = ("use_python_fusion_cache", "allow_single_op_fusion")
 _TRACES_KEPT = 64  # for each function or graph
+_TRACES_BEFORE_WARNING = 8
 
 
 def execute(
@@ -52,6 +54,7 @@ class _Traces:
 
     def __init__(self) -> None:
         self._entries: tuple[tuple[object, Trace], ...] = ()  # replaced, never changed, for threads' sake
+        self._thrown_away = 0
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, executor: str, parameters: Any) -> Any:
         if executor not in _EXECUTORS:
@@ -70,11 +73,23 @@ class _Traces:
                 found = self._find(settings, fn, args, kwargs) if use_cache else None
                 if found is None:
                     found = trace(fn, args, kwargs, strict=executor == "strictly_nvfuser")
-                    if use_cache and found[0].is_reusable:
-                        self._entries = ((settings, found[0]), *self._entries[: _TRACES_KEPT - 1])
+                    if use_cache:
+                        self._keep(settings, found[0])
         return found[0].run(found[1])
 
+    def _keep(self, settings: object, new: Trace) -> None:
+        if not new.unguarded:
+            self._entries = ((settings, new), *self._entries[: _TRACES_KEPT - 1])
+            return
+        self._thrown_away += 1
+        if self._thrown_away == _TRACES_BEFORE_WARNING:
+            message = f"fusionfe traces this function again on each call, which is slow, as {new.unguarded}"
+            warnings.warn(message, stacklevel=4)
+
     def _find(self, settings: object, *call: Any) -> tuple[Trace, list[Any]] | None:
+        if torch_private.has_dispatch_mode():  # It would count as a part of each tensor's layout.
+            with torch_private.without_modes():
+                return self._find(settings, *call)
         entries = self._entries
         for position, entry in enumerate(entries):
             if entry[0] == settings and (given := entry[1].match(*call)) is not None:

@@ -139,10 +139,12 @@ def test_functions_that_draw_in_python_or_use_an_iterator_run_on_every_call(as_e
     def scenario(wrap):
         random.seed(0)
         np.random.seed(0)
+        rng = np.random.default_rng(0)
         batches = iter([torch.randn(2) for _ in range(3)])
         functions = [
             lambda x: x * random.random(),
             lambda x: x * np.random.rand(),
+            lambda x: x * rng.random(),
             lambda x: x + next(batches),
         ]
         return [thrice(wrap(fn), 2) for fn in functions]
@@ -405,6 +407,14 @@ def test_counters_and_logs_cause_no_new_trace():
     assert (calls, log, counts, holder.visits) == (1, ["called"], {"calls": 1}, 1)
 
 
+def test_tracing_on_every_call_is_reported_once():
+    run = make_traced(WarmingUp())
+    with pytest.warns(UserWarning, match="again on each call.*'steps'") as caught:
+        for _ in range(10):
+            run(torch.ones(1))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_tensors_in_places_that_cannot_be_watched_are_real(as_eager):
     def scenario(wrap):
         mask, sent = functools.cache(lambda n: torch.ones(n, n).tril()), queue.SimpleQueue()
@@ -606,7 +616,72 @@ def test_a_check_of_values_is_kept():
         make_traced(torch.linalg.cholesky)(-torch.eye(2))
 
 
+# Values that torch reads
+
+
+def test_a_stock_module_may_ask_about_a_tensors_contents(as_eager):
+    def scenario(wrap):
+        layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)
+        run, loss = (
+            wrap(nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)),
+            wrap(nn.GaussianNLLLoss()),
+        )
+        causal, x = nn.Transformer.generate_square_subsequent_mask(3), torch.randn(3, 1, 4)
+        results = [run(x, mask) for mask in (causal, causal.t().contiguous(), causal.clone())]
+        results.append(loss(x, x + 1, x.abs()))
+        with pytest.raises(ValueError, match="negative"):
+            loss(x, x + 1, -x.abs())
+        return results
+
+    as_eager(scenario, traces=3)
+
+
+def test_a_captured_tensor_as_the_bound_of_a_slice(as_eager):
+    def scenario(wrap):
+        count = torch.tensor(1)
+        run = wrap(lambda x: x[:count] * 2)
+        return thrice(run, 4), count.add_(1), thrice(run, 4)
+
+    as_eager(scenario, traces=2)
+
+
+def test_numpy_arrays_as_tensors(as_eager, device):
+    def scenario(wrap):
+        table = np.ones(5000, np.float32).repeat(4)
+        run = wrap(lambda x: x + torch.from_numpy(table)[:3].to(device))
+        results = thrice(run, 3)
+        table += 1
+        return results, thrice(run, 3)
+
+    as_eager(scenario, traces=1)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FX cannot record a generator")
+def test_a_function_that_seeds_a_generator(as_eager, device):
+    def scenario(wrap):
+        generator = torch.Generator(device).manual_seed(1)
+        return thrice(wrap(lambda x: x + torch.rand(3, generator=generator.manual_seed(1))), 3)
+
+    as_eager(scenario)
+
+
 # Nesting and threads
+
+
+def test_cond_and_compiled_functions_inside(as_eager):
+    def scenario(wrap):
+        w = torch.randn(3)
+        scale = torch.compile(lambda x: x * w, backend="eager")
+
+        def fn(x):
+            return scale(torch.cond(x.sum() > 0, lambda x: x + w, lambda x: x - w, (x,)))
+
+        run = wrap(fn)
+        results = [run(torch.ones(3)), run(-torch.ones(3))]
+        w = torch.randn(3)
+        return results, run(torch.ones(3)), fn(torch.ones(3))
+
+    as_eager(scenario, traces=1)
 
 
 def test_traces_nest(as_eager):
@@ -639,8 +714,9 @@ def test_calls_under_other_tracers_and_modes():
     run, x = make_traced(lambda x: (x @ x).sin()), torch.randn(3, 3)
     with FakeTensorMode() as mode:
         assert run(mode.from_tensor(x)).shape == (3, 3)
-    with FlopCounterMode(display=False):
-        assert_close(run(x), (x @ x).sin())
+    with reports() as traces, FlopCounterMode(display=False):
+        assert_close([run(x), run(x)], [(x @ x).sin()] * 2)
+    assert len(traces) == 1
     for other in (make_fx(run)(x + 1), torch.compile(run, backend="eager", fullgraph=True), run):
         assert_close(other(x), (x @ x).sin())
     graph = make_fx(torch.cos)(x)
@@ -723,13 +799,13 @@ REFUSALS = {
 def test_a_refusal_names_its_cause_and_changes_nothing(cause):
     module, x, log = nn.BatchNorm1d(3), torch.randn(4, 3), []
     module.lazy, module.special, module.doubled = [nn.LazyLinear(2)], Doubling([1.0]), module.weight * 2
-    refused = REFUSALS[cause]
+    refused, ones = REFUSALS[cause], functools.cache(lambda: torch.ones(3))
 
     def fn(x):
         module.latest = module(x.add_(1))
         module.running_var = module.running_var * 2
         module.eps, module.weight.grad = 1.0, x[0]
-        log.append(x * 2)
+        log.append(x * ones())
         return refused(module, x)
 
     before = copy.deepcopy((x, module.state_dict()))
@@ -737,3 +813,4 @@ def test_a_refusal_names_its_cause_and_changes_nothing(cause):
         make_traced(fn)(x, executor="strictly_nvfuser")
     assert_close((x, module.state_dict()), before, rtol=0, atol=0)
     assert not hasattr(module, "latest") and (module.eps, module.weight.grad, log) == (1e-5, None, [])
+    assert type(ones()) is torch.Tensor

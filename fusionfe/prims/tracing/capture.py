@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from fusionfe import torch_private
 from fusionfe.prims.resize import resize, resize_name
 from fusionfe.prims.traced import is_random
+from fusionfe.prims.tracing.conditions import Condition, condition_on
 from fusionfe.prims.tracing.names import is_library
 from fusionfe.prims.tracing.state import Path, State
 
@@ -46,8 +47,9 @@ class Capture(TorchFunctionMode):
         self.paths: dict[int, Path] = {}  # by the id of the fake tensor
         self.gradients: dict[Path, Any] = {}  # what was assigned to `.grad`
         self.differentiated: set[Path] = set()  # the inputs that `autograd.grad` was asked about
+        self.conditions: list[Condition] = []
         self._state = state
-        self._add_input = torch_private.input_adder()
+        self._graph = torch_private.UnfinishedGraph()
         self._arguments: set[Path] = set()  # those of which the function has only the stand-in
         self._read_gradients: set[Path] = set()
         self._batches: Tensor | None = None
@@ -70,7 +72,7 @@ class Capture(TorchFunctionMode):
         if path not in self.fakes:
             with torch_private.without_torch_function():
                 _check_input(path.value)
-                fake = self.fakes[path] = self._add_input(path.value)
+                fake = self.fakes[path] = self._graph.add_input(path.value)
                 for hook in (torch_private.gradient_hooks(path.value) or {}).values():
                     fake.register_hook(hook)
             self.paths[id(fake)] = path
@@ -87,9 +89,11 @@ class Capture(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # for `cond`; the graph that it makes then comes here
+            return func(*args, **kwargs)
         if func in _REFUSED:
             raise Refusal(_REFUSED[func])
-        if func is Tensor.data_ptr and not is_library(_caller().f_globals.get("__name__")):
+        if func is Tensor.data_ptr and not _is_stock(_caller()):
             raise Refusal(_NO_VALUES.format("data_ptr"))
         if func in (Tensor.__float__, Tensor.item) and _caller().f_code in _BATCH_NORMS:
             # With `momentum=None`, the count is read only to pass its reciprocal on as the momentum.
@@ -132,11 +136,34 @@ class Capture(TorchFunctionMode):
         """Sees what torch's function modes miss: a backward pass, and the operands of `torch.func`."""
         if op is torch.ops.aten.lift_fresh.default:  # Its operand is the constant of a `torch.tensor(...)`.
             return op(*args, **kwargs)
+        if op is torch.ops.aten._local_scalar_dense.default:
+            return self._item(args[0])
         if is_random(op) and torch_private.is_recomputing() and _draws(op, args, kwargs):
             raise Refusal("a checkpointed region draws random numbers, which its second run would not repeat")
         if getattr(op, "overloadpacket", None) is torch.ops.aten.set_ and self._path(args[0]):
             raise Refusal("it gives a tensor other memory with set_(); write with copy_()")
         return self._call(op, args, kwargs)
+
+    def _item(self, x: Tensor) -> Any:
+        """A symbol, but a plain value for a stock module's test, or a captured tensor in a slice's bounds."""
+        fake = self.fake(x)
+        symbol = torch.ops.aten._local_scalar_dense.default(fake)
+        is_test = isinstance(symbol, torch.SymBool) and _is_stock(_caller())
+        is_bound = isinstance(symbol, torch.SymInt) and fake is not x
+        value = self._value(fake) if is_test or is_bound else None
+        return symbol if value is None else value
+
+    def _value(self, x: Tensor) -> Any:
+        """The number in a tensor, if each call can work it out before it writes anything. Otherwise None."""
+        node = self._graph.node_of(x)
+        with self._graph.paused():
+            condition = condition_on(self._graph.root, node) if node else None
+            if condition is None:
+                return None
+            condition.value = condition.evaluate([path.value for path in self.fakes])
+        if condition.value is not None:
+            self.conditions.append(condition)
+        return condition.value
 
     def _gradient(self, path: Path, *assigned: Any) -> Any:
         if assigned:
@@ -154,9 +181,13 @@ class Capture(TorchFunctionMode):
 def _caller() -> FrameType:
     """The frame that called the torch function."""
     frame = sys._getframe(1)
-    while frame.f_code.co_name == "__torch_function__" and frame.f_back:
+    while frame.f_back and (frame.f_globals is globals() or frame.f_code.co_name.startswith("__torch_")):
         frame = frame.f_back
     return frame
+
+
+def _is_stock(frame: FrameType) -> bool:
+    return is_library(frame.f_globals.get("__name__"))
 
 
 def _check_input(x: Tensor) -> None:

@@ -4,6 +4,7 @@ import enum
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class Templates:
             if template := self._container(value):
                 return _once(id(value), template)
         # This very object serves one call. Any fake tensor in it will be found alive, and made real.
-        self._state.is_guarded = False
+        self._state.give_up(f"it returns or stores a new {type(value).__name__}")
         return _constant(value)
 
     def _output(self, value: Any) -> Template:
@@ -181,8 +182,11 @@ class Snapshot:
             after = self._contents(path)
             if isinstance(before, dict):
                 for key in before | after:
-                    if before.get(key, MISSING) is not after.get(key, MISSING):
-                        found.append(self._assignment(path, key, before, after.get(key, MISSING)))
+                    new = after.get(key, MISSING)
+                    if new is not before.get(key, MISSING) and not isinstance(
+                        new, ModuleType
+                    ):  # An import stays.
+                        found.append(self._assignment(path, key, before, new))
             elif len(before) != len(after) or not _begins_with(after, before):
                 found.append(self._update(path, before, after))
         return found

@@ -7,6 +7,7 @@ call, would give the same trace. A tensor is whatever lies at its path then, so 
 
 import enum
 import functools
+import random
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -21,6 +22,7 @@ from fusionfe import torch_private
 from fusionfe.prims.tracing.names import is_library, names_in, variable
 
 MISSING: Any = object()
+PINNED = "{c[0]}()"  # the step to a tensor that is known only by a weak reference
 _MOST_ITEMS = 4096  # A longer container is data, which would make every call slow to check.
 _MOST_ARRAY_BYTES = 1 << 16
 _PLAIN: tuple[type, ...] = (type(None), type(...), bool, int, float, complex, str, bytes, range)
@@ -83,6 +85,11 @@ def is_open(kind: type) -> bool:
     )
 
 
+def _is_method_in_c(value: Any) -> bool:
+    """Such as `log.append`, or `total.add_` of a tensor."""
+    return type(value) is types.BuiltinMethodType and not isinstance(value.__self__, types.ModuleType | None)
+
+
 def _same(a: Any, b: Any) -> bool:
     return type(a) is type(b) and repr(a) == repr(b)  # 1, 1.0 and True differ, and so do 0.0 and -0.0.
 
@@ -96,7 +103,8 @@ class State:
         # The keys are attributes. None stands for all the items of a container.
         self.holders: dict[Path, set[str] | None] = {}
         self.globals: dict[Path, set[str]] = {}  # of which only the named ones are watched
-        self.is_guarded = True  # False if something that matters could change without showing it
+        self.unguarded: str | None = None  # why a trace can serve only one call, if so
+        self.caches: list[Any] = []  # the functions under `functools.lru_cache`
         self._mentioned: set[str] = set()
         self._read: set[str] = set()
         self._work: deque[Callable[[], Any]] = deque()
@@ -133,9 +141,13 @@ class State:
 
     def pin(self, tensor: torch.Tensor) -> Path:
         """For a tensor that came by a way that the walk does not know: the same object, while it lives."""
-        path = self.add(tensor, None, "{c[0]}()", weakref.ref(tensor))
+        path = self.add(tensor, None, PINNED, weakref.ref(tensor))
         self._finish()
         return path.same_as or path
+
+    def give_up(self, reason: str) -> None:
+        """Something that matters could change without a guard showing it."""
+        self.unguarded = self.unguarded or reason
 
     def close(self) -> None:
         """Lets go of all values. Paths form cycles, which would keep them until the next collection."""
@@ -204,9 +216,7 @@ class State:
             self._guard_identity(path)
             if not is_library(value.__name__):
                 self._visit_attributes(path)
-        elif kind is types.BuiltinMethodType and not isinstance(
-            value.__self__, (types.ModuleType, type(None))
-        ):
+        elif _is_method_in_c(value):
             path.guard("type({v}) is {c[0]} and {v}.__name__ == {c[1]}", kind, value.__name__)
             self.add(value.__self__, path, "{v}.__self__")
         elif kind is weakref.ref:
@@ -230,6 +240,13 @@ class State:
         path.guards.clear()
         path.guard("{v} is {c[0]}" + ("" if is_unique else " or {c[1]}({v}, {c[0]})"), path.value, _same)
 
+    def _guard_empty(self, path: Path) -> None:
+        if type(path.value) is OrderedDict:  # Each module has several for its hooks, so one test must do.
+            path.guards.clear()
+            path.guard("{v} == {c[0]}", {})
+        else:
+            path.guard("not {v}")
+
     def _guard_identity(self, path: Path) -> None:
         try:
             path.guard("{v} is {c[0]}() is not None", weakref.ref(path.value))
@@ -242,12 +259,13 @@ class State:
         if isinstance(value, np.ndarray) and value.nbytes <= _MOST_ARRAY_BYTES and not value.dtype.hasobject:
             path.guard("{v}.shape == {c[0]} and {v}.tobytes() == {c[1]}", value.shape, value.tobytes())
         elif path.is_argument and not (callable(value) or isinstance(value, enum.Enum)):
-            self.is_guarded = False
+            self.give_up(f"it is given a {type(value).__name__}")
+        elif isinstance(value, (random.Random, np.random.Generator, np.random.RandomState)):
+            self.give_up("it draws random numbers in Python")
         elif isinstance(value, Iterator):
-            self._when(variable("next"), self._give_up)
-
-    def _give_up(self) -> None:
-        self.is_guarded = False
+            self._when(variable("next"), lambda: self.give_up("it may advance an iterator"))
+        elif hasattr(type(value), "cache_info"):
+            self.caches.append(value)
 
     def _visit_tensor(self, path: Path) -> None:
         path.guard("type({v}) is {c[0]}", type(path.value))
@@ -269,9 +287,10 @@ class State:
         value = path.value
         if len(value) > _MOST_ITEMS:
             path.guard("{v} is {c[0]} and len({v}) == {c[1]}", value, len(value))
-            self.is_guarded &= not path.is_argument
+            if path.is_argument:
+                self.give_up(f"it is given a container of more than {_MOST_ITEMS} items")
         elif not value:
-            self._when(path.name, lambda: path.guard("not {v}"), read=True)
+            self._when(path.name, lambda: self._guard_empty(path), read=True)
         elif isinstance(value, dict) and all(type(key) in (str, int) for key in value):
             self._when(path.name, lambda: path.guard("list({v}) == {c[0]}", list(value)), read=True)
             # Unlike indexing, `get` adds nothing to a defaultdict.
@@ -309,7 +328,11 @@ class State:
         if not isinstance(owner.value, types.ModuleType):
             path.guard(f"len({{v}}) == {len(attributes)}")
         for name, value in list(attributes.items()):
-            if isinstance(name, str) and not name.startswith("__"):
+            if (
+                isinstance(name, str)
+                and not name.startswith("__")
+                and name not in torch_private.MODULE_BOOKKEEPING
+            ):
                 self._attribute(path, name, value, "{v}[{c[0]}]")
 
     def _namespace(self, names: dict[str, Any], owner: Path | None, step: str) -> Path:
@@ -392,6 +415,8 @@ class State:
         path.guard("type({v}) is {c[0]} and {v}.__code__ is {c[1]}", types.FunctionType, code)
         self._scan(code, is_users)
         for position, (name, cell) in enumerate(zip(code.co_freevars, fn.__closure__ or ())):
+            if name == "__class__":  # for `super()`
+                continue
             name = variable(name) if is_users else "__closure__"
             self._mention([name], [] if is_users else [name])
             self._visit_cell(Path(cell, path, f"{{v}}.__closure__[{position}]", name=name))

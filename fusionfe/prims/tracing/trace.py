@@ -17,35 +17,27 @@ from fusionfe import torch_private
 from fusionfe.prims.decompositions import decompositions
 from fusionfe.prims.nvprims import MEANINGS
 from fusionfe.prims.program import lower
-from fusionfe.prims.traced import op_name
 from fusionfe.prims.tracing.capture import Capture, Refusal
+from fusionfe.prims.tracing.conditions import Condition, may_have_effects
 from fusionfe.prims.tracing.effects import Change, Snapshot, Template, Templates, set_attribute
 from fusionfe.prims.tracing.names import is_library
 from fusionfe.prims.tracing.reader import compile_reader
-from fusionfe.prims.tracing.state import Path, State
+from fusionfe.prims.tracing.state import PINNED, Path, State
 
-# They update running statistics, though their schemas do not say so.
-_UNDECLARED_WRITERS = {
-    f"aten.{name}"
-    for name in (
-        "batch_norm_update_stats",
-        "batch_norm_gather_stats",
-        "batch_norm_gather_stats_with_counts",
-        "cudnn_batch_norm",
-        "miopen_batch_norm",
-    )
-}
+_SEEDING = ("manual_seed", "manual_seed_all", "set_rng_state", "fork_rng")
 
 
 @dataclass
 class Trace:
     """`run(match(fn, args, kwargs))` does what `fn(*args, **kwargs)` would, unless `match` gives None."""
 
-    is_reusable: bool = False
+    unguarded: str | None = None  # why it serves only the call that made it, if so
     input_count: int = 0  # The graph's inputs come first among the values that `match` gives.
     reader: Any = None
     has_same_layouts: Any = None
     differentiated: list[int] = field(default_factory=list)
+    conditions: list[Condition] = field(default_factory=list)
+    constants: list[Tensor] = field(default_factory=list)  # kept alive for the reader
     program: Any = None
     result: Any = None
     effects: list[tuple[Callable[..., None], Template, Template, Template]] = field(default_factory=list)
@@ -56,6 +48,8 @@ class Trace:
         if given is None or not self.has_same_layouts(*given[: self.input_count]):
             return None
         if self.differentiated and _descendants(given[: self.input_count], self.differentiated):
+            return None
+        if self.conditions and any(x.evaluate(given) != x.value for x in self.conditions):
             return None
         return given
 
@@ -81,12 +75,16 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any, strict: bool) -> tuple
         tracer.finish_graph(module)
         tracer.trace.program = lower(module, "prims", strict=strict)
     except BaseException as error:
-        for undo in reversed(tracer.undo):
-            undo()
+        tracer.take_back()
         if reason := _reason(error):
             name = getattr(fn, "__qualname__", type(fn).__name__)
             raise RuntimeError(f"fusionfe cannot trace {name}: {reason}{_users_line(error)}") from error
         raise
+    if not tracer.trace.unguarded:
+        with torch_private.without_modes():
+            tracer.trace.has_same_layouts = torch_private.tensor_checker(
+                tracer.given[: tracer.trace.input_count]
+            )
     return tracer.trace, tracer.given
 
 
@@ -94,7 +92,8 @@ class _Tracer:
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.trace = Trace()
         self.given: list[Any] = []
-        self.undo: list[Callable[[], None]] = []  # for the changes that are still in the user's objects
+        self._undo: list[Callable[[], None]] = []  # for the changes that are still in the user's objects
+        self._caches: list[tuple[Any, int]] = []
         self._fn = fn
         self._states = [State(fn, args, kwargs)]  # `record` takes it, so that its fake tensors can die.
         self._originals: dict[Path, Any] = {}  # the containers of arguments that were copied
@@ -103,16 +102,18 @@ class _Tracer:
     def record(self) -> list[Any]:
         """Runs under tracing, and gives the graph's outputs."""
         state = self._states.pop()
+        self._caches = [(cache, cache.cache_info().misses) for cache in state.caches]
         capture = Capture(state)
         args, kwargs = (self._with_stand_ins(path, state, capture) for path in (state.args, state.kwargs))
         snapshot, seeds = Snapshot(state), _random_state()
         try:
-            with capture.active():
+            with capture.active(), torch_private.inlining_compiled_functions():
                 result = self._fn(*args, **kwargs)
         finally:
             changes = snapshot.changes()
-            self.undo = [change.undo for change in changes]
-        state.is_guarded &= seeds == _random_state()
+            self._undo = [change.undo for change in changes]
+        if seeds != _random_state() or any(map(state.reads, _SEEDING)):
+            state.give_up("it seeds a generator, or draws random numbers in Python")
 
         templates = Templates(state, list(capture.fakes), capture.paths)
         self.trace.result = templates.of(result)
@@ -120,10 +121,17 @@ class _Tracer:
         self._add_guards(state, capture, list(templates.wanted))
         self.given = [self._originals.get(path, path.value) for path in templates.wanted]
         self._originals.clear()
-        self._fakes = [(weakref.ref(fake), node) for fake, node in torch_private.traced_tensors()]
+        self._fakes = [(weakref.ref(fake), node) for fake, node in torch_private.UnfinishedGraph().tensors()]
         outputs = templates.outputs
         state.close()
         return outputs
+
+    def take_back(self) -> None:
+        for undo in reversed(self._undo):
+            undo()
+        for cache, misses in self._caches:
+            if cache.cache_info().misses != misses:  # It may hold a fake tensor now.
+                cache.cache_clear()
 
     def _with_stand_ins(self, path: Path, state: State, capture: Capture) -> Any:
         """An argument with fake tensors, so that the real ones show if the function also captures them."""
@@ -147,20 +155,23 @@ class _Tracer:
         """Assignments of tensors are taken back, to be made by each call. Python's other effects stay."""
         staying = []
         for change in changes:
-            was_guarded, tensors_seen = state.is_guarded, templates.tensors_seen
+            unguarded, tensors_seen = state.unguarded, templates.tensors_seen
             key, new = templates.of(change.key), templates.of(change.new)
             if change.is_repeated or templates.tensors_seen > tensors_seen or change.path in self._originals:
                 self.trace.effects.append((change.apply, templates.at(change.path), key, new))
                 change.undo()
             else:
                 staying.append(change.undo)
-                state.is_guarded = was_guarded and change.is_tally
-        self.undo = staying
+                state.unguarded = unguarded
+                if not change.is_tally:
+                    name = change.path.name.lstrip("$") or change.key
+                    state.give_up(f"it changes the Python value {name!r}")
+        self._undo = staying
 
     def _add_guards(self, state: State, capture: Capture, wanted: list[Path]) -> None:
         paths, trace = list(capture.fakes), self.trace
         tensors = [path.value for path in paths]
-        trace.input_count = len(paths)
+        trace.input_count, trace.conditions = len(paths), capture.conditions
         trace.differentiated = [paths.index(path) for path in capture.differentiated]
         for x in _descendants(tensors, trace.differentiated):
             # Fake tensors keep the way from a view to its base, but no other history.
@@ -169,9 +180,19 @@ class _Tracer:
                     "autograd.grad would have to go back through the history of a tensor that was computed "
                     "before the call; compute it inside the function, or detach it"
                 )
-            state.is_guarded = False
-        trace.is_reusable = state.is_guarded and all(map(torch_private.has_strides, tensors))
-        if not trace.is_reusable:
+            state.give_up("it differentiates through a view that was made before the call")
+        for path, fake in capture.fakes.items():
+            # What `torch.from_numpy` gave during the call dies with it, but serves as a constant.
+            if (
+                path.step == PINNED
+                and torch_private.borrows_memory(path.value)
+                and not torch_private.was_written(fake)
+            ):
+                trace.constants.append(path.value)
+        if not all(map(torch_private.has_strides, tensors)):
+            state.give_up("it uses a tensor without strides")
+        trace.unguarded = state.unguarded
+        if trace.unguarded:
             return
         for path, x in zip(paths, tensors):
             # `as_strided` records an absolute offset.
@@ -188,8 +209,6 @@ class _Tracer:
             distinct = []
         distinct = list({id(path.value): path for path in distinct}.values())
         trace.reader = compile_reader(state, wanted, distinct)
-        with torch_private.without_modes():
-            trace.has_same_layouts = torch_private.tensor_checker(tensors)
 
     def finish_graph(self, module: GraphModule) -> None:
         """Adds outputs for the fake tensors that are still alive, in places that the walk does not see."""
@@ -197,13 +216,16 @@ class _Tracer:
         if any(fake() is not None for fake, _ in self._fakes):
             gc.collect()
         if escaped := [(fake, node) for alive, node in self._fakes if (fake := alive()) is not None]:
-            self.trace.escaped, self.trace.is_reusable = [fake for fake, _ in escaped], False
+            self.trace.escaped = [fake for fake, _ in escaped]
+            self.trace.unguarded = "it leaves a tensor in an object that cannot be watched"
             (output,) = graph.find_nodes(op="output")
             output.args = ([*output.args[0], *(node for _, node in escaped)],)
         for node in graph.nodes:
             if node.op == "get_attr" and torch_private.fake_mode_of(getattr(module, node.target, None)):
-                raise Refusal("it uses a fake tensor that is none of this call's, such as a view's `_base`")
-            if node.op == "call_function" and _may_have_effects(node):
+                raise Refusal(
+                    "it uses a tensor that no op of the trace made, as `as_subclass` and `_base` give"
+                )
+            if node.op == "call_function" and may_have_effects(node):
                 node.meta["has_effects"] = True
 
 
@@ -219,15 +241,6 @@ def _changed_tensors(capture: Capture) -> list[Change]:
     return [
         Change(path, set_attribute, name, new, lambda: None, is_repeated=True) for path, name, new in assigned
     ]
-
-
-def _may_have_effects(node: Node) -> bool:
-    """Nothing is known of a custom op's writes, and an op without results is there for its checks."""
-    if not torch_private.is_op_overload(node.target):
-        return False
-    if node.target.namespace not in ("aten", "prims", "profiler"):  # type: ignore[union-attr]
-        return True
-    return op_name(node) in _UNDECLARED_WRITERS or op_name(node) == "aten._linalg_check_errors"
 
 
 def _descendants(tensors: list[Tensor], positions: list[int]) -> list[Tensor]:
@@ -265,16 +278,18 @@ def _reason(error: BaseException) -> str | None:
         return "Python needs a value or a size that depends on a tensor's contents; try torch.where"
     if op := torch_private.op_without_fake_kernel(error):
         return f"{op} has no kernel for fake tensors; see torch.library.register_fake"
+    if isinstance(error, NotImplementedError) and str(torch.Generator) in str(error):
+        return f"torch {torch.__version__} cannot record an op that is given a `generator`"
     return None
 
 
 def _users_line(error: BaseException) -> str:
     """The innermost line of the user's, or else of a stock module's."""
-    frames = [
-        (frame.f_globals.get("__name__", ""), frame, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    chosen = [x for x in frames if not is_library(x[0])] or [
-        x for x in frames if x[0].startswith("torch.nn.")
-    ]
-    return f" ({chosen[-1][1].f_code.co_filename}, line {chosen[-1][2]})" if chosen else ""
+    users = stock = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        module, place = frame.f_globals.get("__name__", ""), f" ({frame.f_code.co_filename}, line {line})"
+        if not is_library(module):
+            users = place
+        elif module.startswith("torch.nn."):
+            stock = place
+    return users or stock
