@@ -13,15 +13,16 @@ from fusionfe.backend.pitfalls import name_of
 _MODULES = ("_operator", "torch", "torch._C._nn", "torch.nn.functional")
 # These only read their arguments. The result has memory of its own.
 _COMPUTING = """
-    abs add addmm all and_ any arange baddbmm bmm cat clone concat conv1d conv2d cos cumsum diff div eq exp
-    full full_like ge gelu gt invert layer_norm le linear logical_and logical_not logical_or lt masked_fill
-    matmul mean mm mul ne neg new_empty new_full new_ones new_zeros ones ones_like or_ pow repeat
-    repeat_interleave rms_norm rsqrt scaled_dot_product_attention sigmoid sin size softmax stack sub sum tanh
-    tensor tril triu truediv where zeros zeros_like empty
+    abs add addmm all and_ any arange baddbmm bmm cat clamp clone concat conv1d conv2d cos cumsum diff div
+    embedding empty eq exp flip floordiv full full_like gather ge gelu gt index_select invert layer_norm le
+    linear logical_and logical_not logical_or lt masked_fill matmul max mean min mm mod mul ne neg new_empty
+    new_full new_ones new_zeros ones ones_like or_ outer pow repeat repeat_interleave rms_norm roll rsqrt
+    scaled_dot_product_attention sigmoid sin size softmax sqrt stack sub sum tanh tensor tril triu truediv
+    where zeros zeros_like
 """
 # These only read their arguments too, but the result may share the first one's memory.
 _VIEWING = """
-    bfloat16 bool chunk contiguous expand expand_as flatten float getitem half long narrow permute reshape
+    bfloat16 bool chunk contiguous expand expand_as flatten float getitem half int long narrow permute reshape
     select split squeeze t to transpose type_as unbind unflatten unsqueeze view view_as
 """
 _IS_VIEW = dict.fromkeys(_COMPUTING.split(), False) | dict.fromkeys(_VIEWING.split(), True)
@@ -29,6 +30,8 @@ _IS_VIEW = dict.fromkeys(_COMPUTING.split(), False) | dict.fromkeys(_VIEWING.spl
 
 def only_reads(node: Node) -> bool:
     """Whether the node is a call that is known to change none of its arguments."""
+    if name_of(node) == "embedding" and node.kwargs.get("max_norm", [*node.args[3:], None][0]) is not None:
+        return False  # It scales the rows that it reads, in place.
     is_torchs = node.op == "call_method" or getattr(node.target, "__module__", None) in _MODULES
     return is_torchs and name_of(node) in _IS_VIEW and bool(node.args) and "out" not in node.kwargs
 

@@ -102,6 +102,9 @@ WRITES = {
     "foreach_on_a_view": lambda t: torch._foreach_zero_([t.transpose(-1, -2)[..., 1, :]]),
     "overload": lambda t: torch.ops.aten._foreach_zero_.default([t]),
     "out": lambda t: torch.clamp(t.clone(), min=0.5, out=t),
+    "max_norm": lambda t: (
+        F.embedding(torch.arange(8, device=t.device), t.view(-1, 8), None, 0.5) if t.ndim > 2 else t
+    ),
     "positional_inplace": lambda t: F.relu(t, True),
 }
 
@@ -173,6 +176,18 @@ def test_cached_keys_keep_their_own_history(device, how):
         return *(leaf(1, 2, 8, 8, device=device) for _ in range(2)), torch.ones(1, 2, 0, 8, device=device)
 
     assert_as_eager(lambda wrap: with_grads(wrap(fn))(*make()), 1e-3)
+
+
+def test_a_mask_from_positions_that_are_also_embedded_becomes_a_flag(device, compiled, check, graphs):
+    """As in GPT-2 without a cache."""
+
+    def fn(table):
+        positions = torch.arange(8, device=device)
+        q = F.embedding(positions, table)[None, None]
+        return attention(q, q, q, positions <= positions[:, None])
+
+    check(compiled(fn), fn, lambda: torch.randn(8, 8, device=device), tol=1e-3)
+    assert "aten.le" not in graphs[0].fused
 
 
 def test_an_expanded_causal_mask_is_not_materialised(device, compiled, graphs):

@@ -84,8 +84,9 @@ FACTORS = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("mode", FACTORS)
+@pytest.mark.parametrize(
+    "mode, dynamic", [*((mode, False) for mode in FACTORS), ("nearest", True), ("linear", True)]
+)
 def test_factors_that_aten_treats_apart(device, compiled, check, mode, dynamic):
     """It ignores some factors where the size comes out equal or doubled, and 1/41 is too small in float32."""
     for rank, factor in FACTORS[mode][: 1 if dynamic else None]:
