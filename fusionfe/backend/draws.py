@@ -1,7 +1,7 @@
 """Makes the backward use the random values that the forward drew.
 
 Under a memory budget the partitioner repeats any op in the backward, and only inside an activation checkpoint
-does it restore the generator.
+does it restore the generator. That holds for torch 2.11 and 2.13.
 """
 
 import operator

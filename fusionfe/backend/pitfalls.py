@@ -1,4 +1,7 @@
-"""Finds the in-place updates in Dynamo's graph that torch's tracing would silently get wrong."""
+"""Finds the in-place updates in Dynamo's graph that torch's tracing would silently get wrong.
+
+torch 2.11 and 2.13 need this; `tests/backend/test_workarounds.py` shows when a check can go.
+"""
 
 import inspect
 from collections import Counter

@@ -2,6 +2,7 @@
 
 It may lay the strides and offset of an updated argument's new value, which is dense, over the argument.
 And for `view.detach()` beside `view`, it applies the view ops a second time.
+torch 2.11 and 2.13 need this; `tests/backend/test_workarounds.py` shows when it can go.
 """
 
 import functools

@@ -3,6 +3,7 @@
 torch's tracing turns a resize into gathers before autograd sees it. Their backward is a sorted scatter for
 each tap, and they lack the shortcuts and the rounding of ATen's kernels, which differ by device, layout and
 size. So the gathers stay only where all of those kernels agree with them. Elsewhere ATen's kernel is called.
+torch 2.11 and 2.13 need this; `tests/backend/test_workarounds.py` shows when it can go.
 """
 
 import functools

@@ -146,13 +146,3 @@ def test_second_derivative(device):
         return grad(grad(y.sum(), x, create_graph=True)[0].square().sum(), x)
 
     assert_as_eager(scenario, 1e-3)
-
-
-def test_torchs_own_tracing_still_reads_other_pixels(backend):
-    """When this fails on each supported version, the resizes no longer need ATen's kernels."""
-    x, fn = (
-        torch.arange(4.0).view(1, 1, 2, 2).repeat(1, 1, 2, 2),
-        lambda x: F.interpolate(x, scale_factor=1.2),
-    )
-    torch.compiler.reset()
-    assert not torch.equal(torch.compile(fn, backend="aot_eager")(x), fn(x))

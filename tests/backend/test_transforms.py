@@ -171,7 +171,7 @@ def test_a_tangent_that_the_graph_attaches_is_returned(device):
     assert_as_eager(scenario)
 
 
-def test_torch_still_drops_a_tangent(backend):
+def test_dynamo_still_hands_dual_tensors_to_a_backend(backend):
     """When this fails on each supported version, a graph need no longer look for tangents."""
     torch.compiler.reset()
     with forward_ad.dual_level():
