@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 
 import torch
 
-from tests.fuzz import checking, definitions, programs, shrinking
+from tests.fuzz import checking, definitions, programs, running, shrinking
 
 
 def _root(error):
@@ -38,7 +38,7 @@ def _case(seed, options):
 def _try(seed, options):
     """What the seed's case covered, and a report if it failed."""
     case = _case(seed, options)
-    check = programs.check if options.torch else checking.check
+    check = running.check if options.torch else checking.check
     simpler = programs.Program.simpler if options.torch else shrinking.simpler_cases
     try:
         return check(case, options.backend), None
@@ -112,8 +112,10 @@ def _campaign(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--backend", choices=["emulator", "cuda"], default="emulator")
-    parser.add_argument("--torch", action="store_true", help="torch programs, through torch.compile")
+    parser.add_argument("--backend", choices=["emulator", "cuda", "reference"], default="emulator")
+    parser.add_argument(
+        "--torch", action="store_true", help="torch programs, through torch.compile and the prims executor"
+    )
     parser.add_argument("--seeds", default="0:1000", help="first:end")
     parser.add_argument("--minutes", type=float, default=60, help="no case starts after this time")
     parser.add_argument("--workers", type=int, default=1, help="processes")
@@ -121,6 +123,8 @@ def main():
     parser.add_argument("--patience", type=float, default=300, help="seconds after which a case has hung")
     parser.add_argument("--failures", type=int, default=10, help="stop after so many")
     options = parser.parse_args()
+    if options.backend == "reference" and not options.torch:
+        parser.error("the reference evaluator is the oracle for definitions; use it with --torch")
     total = Counter(cases=0, failures=0)
     for seed, seen, report in _campaign(options):
         total.update(seen, cases=1, failures=int(report is not None))

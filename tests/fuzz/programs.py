@@ -1,130 +1,63 @@
-"""Random torch programs with views and in-place ops, compiled and compared with eager, gradients too.
+"""Random torch programs, with the way in which each is called. `running.check` compares one with eager.
 
-All arithmetic is smooth and in float64, so one tight tolerance suits every program.
+All arithmetic is in float64 and smooth where it is evaluated, so one tight tolerance suits every program.
 """
 
 import math
-import os
 from collections import Counter
 from typing import NamedTuple
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
 
-from tests.fuzz.cases import Input, arguments
+from tests.fuzz import statements
+from tests.fuzz.cases import Input
+from tests.fuzz.running import Side, overlaps
+from tests.fuzz.statements import Statement
 
 _SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 16, 33, 70]
-
-
-class Mismatch(AssertionError):
-    pass
 
 
 class Program(NamedTuple):
     lines: tuple[str, ...]  # the body of a function of x0, x1...; `out` collects its results
     calls: tuple[tuple[Input, ...], ...]
-    with_grad: tuple[int, ...]  # the inputs that require a gradient
-
-    def function(self):
-        parameters = ", ".join(f"x{i}" for i in range(len(self.calls[0])))
-        body = "".join(f"    {line}\n" for line in ("out = []", *self.lines, "return out"))
-        scope = {"torch": torch, "F": F, "__name__": __name__}
-        exec(f"def program({parameters}):\n{body}", scope)
-        return scope["program"]
+    with_grad: tuple[int, ...] = ()  # the inputs that require a gradient
+    setup: tuple[str, ...] = ()  # makes the modules and tensors that the function reaches as globals
+    between: tuple[str, ...] = ()  # runs before each call but the first
+    way: str = "compile"  # or "make_traced", or "capability_mode"
+    grad_mode: str = "enable_grad"  # around the call
+    derivative: str | None = None  # one of `running.DERIVATIVES`
+    budget: float = 1.0  # the partitioner's `activation_memory_budget`
 
     def simpler(self):
         if len(self.calls) > 1:
             yield from (self._replace(calls=(call,)) for call in self.calls)
-        if self.with_grad:
-            yield self._replace(with_grad=())
-        for i in reversed(range(len(self.lines))):
-            yield self._replace(lines=self.lines[:i] + self.lines[i + 1 :])
+            yield self._replace(calls=self.calls[:-1])
+        for name in ("derivative", "with_grad", "grad_mode", "budget"):
+            if getattr(self, name) != self._field_defaults[name]:
+                yield self._replace(**{name: self._field_defaults[name]})
+        if self.derivative not in (None, "first"):
+            yield self._replace(derivative="first")
+        for name in ("lines", "between", "setup"):
+            lines = getattr(self, name)
+            for i in reversed(range(len(lines))):
+                yield self._replace(**{name: lines[:i] + lines[i + 1 :]})
 
     def script(self, backend):
+        settings = {k: v for k, v in self._asdict().items() if v != self._field_defaults.get(k, v)}
         return "\n".join(
             [
                 "import torch",
                 "from tests.fuzz.cases import Input",
-                "from tests.fuzz.programs import Program, check",
+                "from tests.fuzz.programs import Program",
+                "from tests.fuzz.running import check",
                 "",
                 "lines = (",
                 *(f"    {line!r}," for line in self.lines),
                 ")",
                 f"calls = {self.calls!r}",
-                f"check(Program(lines, calls, {self.with_grad}), {backend!r})\n",
+                f"check(Program(lines, calls, **{settings!r}), {backend!r})\n",
             ]
         )
-
-
-def _view(rng, x, shape):
-    d, e = (rng.randrange(len(shape)) for _ in range(2))
-    before, half = ":, " * d, shape[d] // 2
-    return rng.choice(
-        [
-            f"{x}.transpose({d}, {e})",
-            f"{x}.movedim({d}, {e})",
-            f"{x}[{before}{rng.choice(['1:', ':-1', '::2', '1::3', f'{half}:', '0', '-1', 'None'])}]",
-            f"{x}[{before}{rng.choice(['1:', ':-1', '::2', f':{half + 1}'])}]",
-            f"{x}.flatten({min(d, e)}, {max(d, e)})",
-            f"{x}.unflatten({d}, ({rng.choice([2, 3, 4])}, -1))",
-            f"{x}.chunk(2, {d})[{rng.randrange(2)}]",
-            f"{x}.diagonal(0, {d}, {e})",
-            f"{x}.unfold({d}, 2, {rng.choice([1, 2])})",
-            f"{x}[None].expand(3, *{x}.shape)",
-            f"{x}.contiguous()",
-            f"{x}.detach()",
-        ]
-    )
-
-
-def _computed(rng, x, y, shape):
-    d, e = (rng.randrange(len(shape)) for _ in range(2))
-    dims, keep = sorted({d, e}), rng.random() < 0.6
-    return rng.choice(
-        [
-            *(f"{x} {op} {y}" for op in "++--**"),
-            f"{x} / ({y}.square() + 1)",
-            f"{x}.{rng.choice(['tanh', 'sigmoid', 'sin', 'neg', 'clone', 'erf'])}()",
-            f"F.{rng.choice(['gelu', 'silu', 'softplus', 'elu'])}({x})",
-            f"{x}.{rng.choice(['sum', 'mean', 'logsumexp'])}({dims}, {keep})",
-            f"{x}.var({dims}, correction=0, keepdim={keep})",
-            f"{x}.{rng.choice(['softmax', 'log_softmax', 'cumsum'])}({d})",
-            f"F.layer_norm({x}, {x}.shape[{d}:], eps=0.1)",
-            f"F.rms_norm({x}, {x}.shape[{d}:], eps=0.1)",
-            f"F.group_norm({x}, {rng.choice([1, 2])}, eps=0.1)",
-            f"F.batch_norm({x}, None, None, training=True, eps=0.1)",
-            f"torch.{rng.choice(['cat', 'stack'])}([{x}, {y}], {d})",
-            f"F.pad({x}, ({rng.randint(-1, 2)}, {rng.randint(0, 3)}), value=0.5)",
-            f"{x}.{rng.choice([f'flip({d})', f'roll({rng.randint(-3, 3)}, {d})', 'tril()'])}",
-            f"{x}.repeat_interleave(2, {d})",
-            f"{x}.index_select({d}, torch.arange(5, device={x}.device) * 3 % {x}.shape[{d}])",
-            f"torch.where(torch.arange({x}.shape[-1], device={x}.device) % 3 == 0, {x}, {y})",
-            f"{x} @ {y}.mT * 0.1",
-            f"torch.lerp({x}, {y}, 0.3)",
-        ]
-    )
-
-
-def _written(rng, x, y, shape):
-    d = rng.randrange(len(shape))
-    before = ":, " * d
-    picks = f"torch.arange({x}.shape[{d}] - 1, -1, -2, device={x}.device)"
-    mask = f"torch.arange({x}.shape[-1], device={x}.device) % 3 == 0"
-    return rng.choice(
-        [
-            f"{x}[{before}{rng.choice(['0', '-1', '::2', picks])}] = {rng.choice(['2', f'{y}.mean()'])}",
-            f"{x}[{before}1:] = {x}[{before}:-1].clone()",
-            f"{x}.index_{rng.choice(['copy', 'add'])}_({d}, {picks}, {y}.index_select({d}, {picks}))",
-            f"{x}.masked_fill_({mask}, -1)",
-            f"torch._foreach_{rng.choice(['add', 'mul'])}_([{x}], [{y}])",
-            f"F.silu({x}, inplace=True)",
-            f"with torch.no_grad(): {x}.lerp_({y}, 0.1)",
-            *(f"{x}.{op}_({y})" for op in ("add", "sub", "mul", "copy", "copy")),
-            f"{x}.{rng.choice(['zero_()', 'fill_(0.5)', 'mul_(-0.5)', 'add_(1)', 'tanh_()', 'neg_()'])}",
-            f"{x}.addcmul_({y}, {y}, value=0.1)",
-        ]
-    )
 
 
 def _input(shape, offset, memory, order, gap):
@@ -136,21 +69,17 @@ def _input(shape, offset, memory, order, gap):
 
 def _calls(rng):
     shape = [rng.choice(_SIZES) for _ in range(rng.choice([1, 2, 2, 3, 3, 4]))]
-    while math.prod(shape) > 20_000:
+    while (shape[0] + 12) * math.prod(shape[1:]) > 40_000:
         shape.remove(max(shape))
     layouts = []
     for number in range(rng.randint(1, 3)):
         rank = len(shape) if number == 0 or rng.random() < 0.7 else 1
         order = rng.sample(range(rank), rank) if rng.random() < 0.3 else range(rank)[::-1]
         layouts.append((rank, 0 if rng.random() < 0.15 else number, order, rng.choice([0, 0, 0, 1])))
-    shapes = [shape, [shape[0] + 12, *shape[1:]]][: rng.choice([1, 1, 2])]
+    shapes = [shape, [shape[0] + 12, *shape[1:]]][: rng.choice([1, 1, 1, 2])]
     calls = [(s, 0) for s in shapes] + [(shapes[-1], 3)] * (rng.random() < 0.2)  # Dynamo ignores offsets.
+    calls += calls[-1:] * rng.choice([0, 1, 1, 2])
     return tuple(tuple(_input(s[len(s) - rank :], at, *rest) for rank, *rest in layouts) for s, at in calls)
-
-
-def _overlaps(a, b):
-    """Eager gives no defined result for a write from a tensor on the same memory."""
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
 def _repeats(x):
@@ -158,97 +87,95 @@ def _repeats(x):
     return offsets.unique().numel() < x.numel()
 
 
-def random_program(rng):
-    """Each new statement is kept if eager accepts the whole program with it."""
+def _empty_program(rng, features):
     calls = _calls(rng)
+    way = rng.choice(["compile"] * 5 + ["make_traced"] * 2 + ["capability_mode"])
+    needs_backward = not {statements.hook, statements.function, statements.checkpoint}.isdisjoint(features)
+    # The capability mode leaves whatever needs a gradient to ATen.
+    if not needs_backward and rng.random() < (0.8 if way == "capability_mode" else 0.35):
+        return Program((), calls, way=way, grad_mode=rng.choice(["enable_grad", "no_grad", "inference_mode"]))
     memories = Counter(x.memory for x in calls[0])
-    trains = rng.random() < 0.6
-    with_grad = [
-        i for i, x in enumerate(calls[0]) if trains and memories[x.memory] == 1 and rng.random() < 0.6
-    ]
-    program = Program((), calls, tuple(with_grad))
-    names = [f"x{i}" for i in range(len(calls[0]))]
+    with_grad = tuple(i for i, x in enumerate(calls[0]) if memories[x.memory] == 1 and rng.random() < 0.7)
+    derivatives = ["first"] * 4 + ["second"] * 2
+    if way == "compile":
+        derivatives += ["twice", "batched", "of_sign", "checkpointed", "forward"]
+    is_off = statements.grad_mode in features and rng.random() < 0.5
+    return Program(
+        (),
+        calls,
+        with_grad,
+        way=way,
+        grad_mode="no_grad" if is_off else "enable_grad",
+        derivative=rng.choice(derivatives),
+        budget=rng.choice([1.0, 1.0, 1.0, 0.0, 0.0, 0.3]) if way == "compile" else 1.0,
+    )
 
-    def values(lines, names):
-        whole = program._replace(lines=(*lines, f"out += [{', '.join(names)}]"))
-        results = [_run(whole.function(), whole, call, "cpu")[0] for call in calls]
-        return dict(zip(names, results[0]))
 
-    scope, length = values((), names), rng.choice([3, 6, 10, 16])
+def _values(program, names):
+    """What each name holds at the end of each call. It raises unless eager accepts all the calls."""
+    side = Side(program._replace(lines=(*program.lines, f"out += [{', '.join(names)}]")), "cpu")
+    results = [side.call(call) for call in program.calls]
+    for result in results:
+        if not all(0 < x.numel() < 50_000 and x.ndim < 6 and x.abs().max() < 1e3 for x in result["output"]):
+            raise ValueError("a result is empty or too large")
+        if not all(x.isfinite().all() for x in (*result["gradient"], *result["state"])):
+            raise ValueError("a gradient or the state is not finite")
+    return dict(zip(names, zip(*(result["output"] for result in results))))
+
+
+def _statement(rng, kind, new, x, y, scope):
+    shape = scope[x][0].shape
+    if kind == "view":
+        return Statement([f"{new} = {statements.view(rng, x, shape)}"])
+    if kind == "compute":
+        return Statement([f"{new} = {statements.computed(rng, x, y, shape)}"])
+    if kind != "write":
+        return kind(rng, new, x, y, shape)
+    # Eager gives no defined result for a write to repeated elements, or from a tensor on the same memory.
+    source = f"{y}.clone()" if any(map(overlaps, scope[x], scope[y])) else y
+    return None if any(map(_repeats, scope[x])) else Statement([statements.written(rng, x, source, shape)])
+
+
+def random_program(rng):
+    """Each new statement is kept if eager accepts the whole program with it.
+
+    A program draws on few features, so that it has several statements of each and they meet.
+    """
+    features = rng.sample(statements.FEATURES, rng.choice([0, 1, 1, 1, 2, 2, 3]))
+    program = _empty_program(rng, features)
+    if program.derivative == "checkpointed":  # Eager may stop its second run early, so effects would differ.
+        features = [
+            f for f in features if f not in (statements.state, statements.function, statements.module)
+        ]
+    writes = program.derivative != "checkpointed"
+    kinds = ["view", "view", "compute", "compute", *(["write"] if writes else []), *features * 3]
+    names = [f"x{i}" for i in range(len(program.calls[0]))]
+    scope, count = _values(program, names), 0
+    length = rng.choice([2, 3, 5, 8] if features else [3, 6, 10, 16])
     for _ in range(4 * length):
         x, y = (rng.choice([names[-1], rng.choice(names)]) for _ in range(2))
-        kind, new, shape = rng.choice(["view", "view", "compute", "compute", "write"]), [], scope[x].shape
-        if trains and len(program.lines) == length - 1:  # A late update, whose old value a gradient may need.
-            kind, x = "write", rng.choice(names[: len(calls[0])])
-        if len(program.lines) == length or not shape or not scope[y].ndim:
+        kind, new = rng.choice(kinds), f"t{count}"
+        if writes and program.with_grad and count == length - 1 and rng.random() < 0.6:
+            # A late update, whose old value a gradient may need.
+            kind, x = "write", rng.choice(names[: len(program.calls[0])])
+        if count == length or not scope[x][0].ndim or not scope[y][0].ndim:
             continue
-        if kind == "write" and _repeats(scope[x]):
+        if not (statement := _statement(rng, kind, new, x, y, scope)):
             continue
-        if kind == "write":
-            line = _written(rng, x, f"{y}.clone()" if _overlaps(scope[x], scope[y]) else y, shape)
-        else:
-            new = [f"t{len(program.lines)}"]
-            line = f"{new[0]} = {_view(rng, x, shape) if kind == 'view' else _computed(rng, x, y, shape)}"
+        grown = program._replace(
+            lines=(*program.lines, *statement.lines),
+            setup=program.setup + statement.setup,
+            between=program.between + statement.between,
+        )
+        more = names if kind == "write" else [*names, new]
         try:
-            grown = values((*program.lines, line), names + new)
-        except (RuntimeError, IndexError, ValueError):
+            scope = _values(grown, more)
+        except (RuntimeError, IndexError, ValueError, TypeError, AttributeError, AssertionError):
             continue
-        if all(0 < v.numel() < 50_000 and v.ndim < 6 and v.abs().max() < 1e3 for v in grown.values()):
-            program, scope, names = program._replace(lines=(*program.lines, line)), grown, names + new
-    returned = [name for name in names if name == names[-1] or rng.random() < 0.25]
-    returned += [f"{name}.detach()" for name in returned if trains and rng.random() < 0.2]
+        program, names, count = grown, more, count + 1
+        if kind is statements.higher_order:  # Each takes seconds to trace.
+            kinds = [other for other in kinds if other is not kind]
+    unused = [name for name in names if sum(name in line for line in program.lines) == 1]
+    returned = [n for n in names if n == names[-1] or rng.random() < (0.7 if n in unused else 0.25)]
+    returned += [f"{name}.detach()" for name in returned if program.with_grad and rng.random() < 0.2]
     return program._replace(lines=(*program.lines, *(f"out.append({name})" for name in returned)))
-
-
-def _run(function, program, call, device):
-    inputs, memories = arguments(call, device)
-    for i in program.with_grad:  # Eager loses the gradient of a leaf that is a view, once it is updated.
-        inputs[i] = inputs[i].detach().requires_grad_()
-    leaves = [inputs[i] for i in program.with_grad]
-    outputs = function(*inputs)
-    wanted = [y for y in outputs if y.requires_grad]
-    seeds = [torch.arange(y.numel(), dtype=y.dtype, device=device).cos().view(y.shape) for y in wanted]
-    grads = torch.autograd.grad(wanted, leaves, seeds, materialize_grads=True) if wanted else ()
-    return outputs, memories, grads
-
-
-def _differences(got, want):
-    for name, results, expected in zip(("output", "memory", "gradient"), got, want):
-        if len(results) != len(expected):
-            yield f"{len(results)} {name}s, expected {len(expected)}"
-        for number, (a, b) in enumerate(zip(results, expected)):
-            if a.shape != b.shape or a.dtype != b.dtype:
-                yield f"{name} {number} is {a.dtype} {list(a.shape)}, expected {b.dtype} {list(b.shape)}"
-            elif not (gap := (a - b).abs().max().item()) <= 1e-8 * (1 + b.abs().max().item()):
-                yield f"{name} {number} is off by {gap}"
-    sharing = [[[_overlaps(a, b) for b in (*side[1], *side[0])] for a in side[0]] for side in (got, want)]
-    if sharing[0] != sharing[1]:
-        yield f"outputs share memory as {sharing[0]}, expected {sharing[1]}"
-
-
-def _compare(program, compiler, device):
-    torch.compiler.reset()
-    compiled = torch.compile(program.function(), backend=compiler, fullgraph=True)
-    for number, call in enumerate(program.calls):
-        want = _run(program.function(), program, call, device)
-        difference = next(_differences(_run(compiled, program, call, device), want), None)
-        if difference:
-            raise Mismatch(f"call {number}: {difference}")
-
-
-def check(program, backend="emulator"):
-    """Raises if the backend differs from eager, or if it fails where torch's own tracing does not."""
-    device = "cuda" if backend == "cuda" else "cpu"
-    try:
-        with mock.patch.dict(os.environ, FUSIONFE_BACKEND=backend):
-            _compare(program, "fusionfe", device)
-    except Mismatch:
-        raise
-    except Exception as error:
-        try:
-            _compare(program, "aot_eager", device)
-        except Exception as theirs:
-            if type(theirs) is type(error):
-                return Counter({"refused by torch's tracing": 1})
-        raise
-    return Counter({"with gradients": int(bool(program.with_grad))})

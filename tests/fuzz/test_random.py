@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fusionfe.executor.emit.text import Text
 from fusionfe.executor.runtime import emulator_available
 from fusionfe.executor.segment import hazards, segmenter
-from tests.fuzz import checking, definitions, programs
+from tests.fuzz import checking, definitions, programs, running
 from tests.fuzz.bounds import Bounded
 from tests.fuzz.cases import Case, Input, arguments
 
@@ -37,7 +37,7 @@ def test_definitions(seed):
 def test_torch_programs(seed):
     program = programs.random_program(random.Random(seed))
     print(program.script(BACKEND))
-    programs.check(program, BACKEND)
+    running.check(program, BACKEND)
 
 
 def matrix_case(*lines, values="normal", shape=(70, 1000)):
