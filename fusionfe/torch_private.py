@@ -226,6 +226,9 @@ def suggested_layout(tensor: torch.Tensor) -> torch.memory_format:
     return suggest_memory_format(tensor)
 
 
+BASE_GETTER = torch.Tensor._base.__get__  # type: ignore[union-attr]
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 

@@ -185,13 +185,18 @@ def _index_put_in_place(x: Tensor, indices: Any, *args: Any, **kwargs: Any) -> A
     return _in_place(aten.index_put, x, indices, *args, **kwargs)
 
 
+def _bernoulli_in_place(x: Tensor, p: float = 0.5, **options: Any) -> Tensor:
+    """The dispatcher leaves out a `p` of 0.5, and without one `bernoulli` takes `x` for the probabilities."""
+    return _in_place(aten.bernoulli, x, p, **options)
+
+
 def _in_place_forms(names: set[str]) -> Table:
     table: Table = {}
     for name in names - {"copy"}:
         functional = getattr(aten, "normal_functional" if name == "normal" else name)
         ops = [op for op in _overloads(f"{name}_") if torch.Tag.inplace_view not in op.tags]
         table.update(dict.fromkeys(ops, functools.partial(_in_place, functional)))
-    return table | {aten.index_put_.default: _index_put_in_place}
+    return table | {aten.index_put_.default: _index_put_in_place, aten.bernoulli_.float: _bernoulli_in_place}
 
 
 # `_foreach` ops become one op for each tensor. The compiler merges them again where it can.

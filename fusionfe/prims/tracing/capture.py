@@ -72,7 +72,7 @@ class Capture(TorchFunctionMode):
         if path not in self.fakes:
             with torch_private.without_torch_function():
                 _check_input(path.value)
-                fake = self.fakes[path] = self._graph.add_input(path.value)
+                fake = self.fakes[path] = self._graph.add_input(_without_base(path.value))
                 for hook in (torch_private.gradient_hooks(path.value) or {}).values():
                     fake.register_hook(hook)
             self.paths[id(fake)] = path
@@ -95,6 +95,8 @@ class Capture(TorchFunctionMode):
             raise Refusal(_REFUSED[func])
         if func is Tensor.data_ptr and not _is_stock(_caller()):
             raise Refusal(_NO_VALUES.format("data_ptr"))
+        if func == torch_private.BASE_GETTER and not _is_stock(_caller()) and self._is_view_input(args[0]):
+            raise Refusal("it reads the `_base` of a view that it was given; pass the base too")
         if func in (Tensor.__float__, Tensor.item) and _caller().f_code in _BATCH_NORMS:
             # With `momentum=None`, the count is read only to pass its reciprocal on as the momentum.
             self._batches = self.fake(args[0])
@@ -112,6 +114,10 @@ class Capture(TorchFunctionMode):
 
     def _path(self, x: Tensor) -> Path | None:
         return self.paths.get(id(self.fake(x)))
+
+    def _is_view_input(self, x: Tensor) -> bool:
+        path = self._path(x)
+        return path is not None and torch_private.is_view(path.value)
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         reals: dict[int, Tensor] = {}
@@ -188,6 +194,11 @@ def _caller() -> FrameType:
 
 def _is_stock(frame: FrameType) -> bool:
     return is_library(frame.f_globals.get("__name__"))
+
+
+def _without_base(x: Tensor) -> Tensor:
+    """Autograd records a write to a view as one to its base, which is no input of the graph."""
+    return x.detach() if torch_private.is_view(x) and not x.requires_grad else x
 
 
 def _check_input(x: Tensor) -> None:

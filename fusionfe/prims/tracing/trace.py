@@ -1,9 +1,11 @@
 """One trace of a function: when it serves a call, and how it runs."""
 
+import functools
 import gc
 import random
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,13 +67,26 @@ class Trace:
         return self.result(given, outputs, made)
 
 
+def _batch_norm(decomposition: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """With the strides of ATen's CPU kernel, on which the views of a graph of real tensors rely."""
+    results = decomposition(x, *args)
+    if results is NotImplemented or not x.is_cpu:
+        return results
+    return results[0].contiguous(memory_format=torch_private.suggested_layout(x)), *results[1:]
+
+
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table, op = decompositions() | MEANINGS, torch.ops.aten.native_batch_norm.default
+    return table | {op: functools.partial(_batch_norm, table[op])}
+
+
 def trace(fn: Callable[..., Any], args: Any, kwargs: Any, strict: bool) -> tuple[Trace, list[Any]]:
     """Also gives what `match` would for this call. If it raises, the user's objects are as they were."""
     tracer = _Tracer(fn, args, kwargs)
     try:
         # A mode of the user's, such as a counter of FLOPs, is there for the real run.
         with torch_private.without_modes(), torch.autograd.set_multithreading_enabled(False):
-            module = torch_private.trace_on_fakes(lambda: tracer.record(), [], decompositions() | MEANINGS)
+            module = torch_private.trace_on_fakes(lambda: tracer.record(), [], _decompositions())
         tracer.finish_graph(module)
         tracer.trace.program = lower(module, "prims", strict=strict)
     except BaseException as error:
@@ -173,6 +188,11 @@ class _Tracer:
         tensors = [path.value for path in paths]
         trace.input_count, trace.conditions = len(paths), capture.conditions
         trace.differentiated = [paths.index(path) for path in capture.differentiated]
+        if trace.differentiated and _gives_history_to_shared_memory(capture):
+            raise Refusal(
+                "it writes values that need a gradient to one of several tensors on the same memory, and "
+                "then differentiates; pass their base, and make the views inside"
+            )
         for x in _descendants(tensors, trace.differentiated):
             # Fake tensors keep the way from a view to its base, but no other history.
             if not any(torch_private.is_view_of(x, tensors[position]) for position in trace.differentiated):
@@ -227,6 +247,17 @@ class _Tracer:
                 )
             if node.op == "call_function" and may_have_effects(node):
                 node.meta["has_effects"] = True
+
+
+def _gives_history_to_shared_memory(capture: Capture) -> bool:
+    """In eager the other views of the base gain that history too. Their stand-ins do not."""
+    fakes = {path: fake for path, fake in capture.fakes.items() if torch_private.has_strides(path.value)}
+    storage = torch_private.storage_id()
+    sharers = Counter(storage(path.value) for path in fakes)
+    return any(
+        fake.grad_fn is not None and not path.value.requires_grad and sharers[storage(path.value)] > 1
+        for path, fake in fakes.items()
+    )
 
 
 def _changed_tensors(capture: Capture) -> list[Change]:
