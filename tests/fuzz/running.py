@@ -195,7 +195,7 @@ class UnderTheMode(Side):
             return prims.execute(graph, *inputs) if self.ours else graph(*inputs)
 
 
-_WAYS = {"compile": Compiled, "make_traced": Traced, "capability_mode": UnderTheMode}
+WAYS = {"compile": Compiled, "make_traced": Traced, "capability_mode": UnderTheMode}
 
 
 def _differences(got, want):
@@ -264,7 +264,7 @@ def check(program, backend="emulator"):
     device = "cuda" if backend == "cuda" else "cpu"
     with mock.patch.dict(os.environ, FUSIONFE_BACKEND=backend), warnings.catch_warnings(action="ignore"):
         with prims.reports() as graphs:
-            error = _failure(program, _WAYS[program.way], device)
+            error = _failure(program, WAYS[program.way], device)
         if error is None:
             return Counter(
                 {program.way: 1, "with derivatives": int(bool(program.derivative)), "graphs": len(graphs)}

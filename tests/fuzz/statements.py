@@ -226,7 +226,8 @@ def higher_order(rng, t, x, y, shape):
         forms.append(f"scan({step}, {start}[0].clone(), {x}.sin().contiguous())[1].contiguous()")
     form = rng.choice(forms)
     setup = (f"{t}_region = region(lambda a: {first})",) if "_region" in form else ()
-    return Statement([f"{t} = {form}"], setup)
+    # The clone may be updated in place, which autograd forbids for the result of such an op.
+    return Statement([f"{t} = {form}.clone()"], setup)
 
 
 def module(rng, t, x, y, shape):

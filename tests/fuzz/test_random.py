@@ -1,5 +1,6 @@
 """A seeded share of the campaigns, and proof that their comparison can fail."""
 
+import functools
 import random
 
 import pytest
@@ -33,11 +34,46 @@ def test_definitions(seed):
     checking.check(case, BACKEND)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(24))
 def test_torch_programs(seed):
     program = programs.random_program(random.Random(seed))
     print(program.script(BACKEND))
     running.check(program, BACKEND)
+
+
+VECTOR = Input(torch.float64, (300,), (1,), 0, 0, "normal")
+
+
+def _forgets_updates(graph, inputs):
+    return lambda *args: graph(*(x.clone() if isinstance(x, torch.Tensor) else x for x in args))
+
+
+def _draws_twice(graph, inputs):
+    def run(*args):
+        first, second = graph(*args), graph(*args)
+        return [a.detach() + (b - b.detach()) if a.requires_grad else a for a, b in zip(first, second)]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("compiler", "lines", "setup", "message"),
+    [
+        (_forgets_updates, ["count.add_(1)", "t = x0 * 2"], ("count = torch.ones(())",), "state 0 is off"),
+        (_draws_twice, ["t = dropout(x0.sin() + 2, 't'); masks['t'] = t != 0"], (), "gradient 0 is off"),
+    ],
+)
+def test_lost_state_and_another_mask_are_caught(compiler, lines, setup, message, monkeypatch):
+    program = programs.Program((*lines, "out.append(t)"), ((VECTOR,),), (0,), setup, derivative="first")
+    running.check(program, BACKEND)
+    monkeypatch.setitem(running.WAYS, "compile", functools.partial(running.Compiled, compiler=compiler))
+    with pytest.raises(running.Mismatch, match=message):
+        running.check(program, BACKEND)
+
+
+def test_script_of_a_torch_program_runs():
+    program = programs.Program(("out.append(x0 * 2)",), ((VECTOR,),), way="make_traced")
+    exec(program.script(BACKEND), {})
 
 
 def matrix_case(*lines, values="normal", shape=(70, 1000)):
