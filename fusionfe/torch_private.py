@@ -538,7 +538,12 @@ def aot_autograd(graph: Any, inputs: Sequence[Any], **stages: Any) -> Callable[.
         node.meta.get("example_value") for node in graph.graph.find_nodes(op="output")[0].all_input_nodes
     )
     may_overlap = any(isinstance(x, torch.Tensor) and is_view(x) and not x.is_contiguous() for x in values)
-    with config.patch({"guess_tangent_strides_as_outputs": False} if may_overlap else {}):
+    settings = {"guess_tangent_strides_as_outputs": False} if may_overlap else {}
+    # This pass is for a graph that holds its own backward, but refuses a checkpointed dropout in any other.
+    remat = "remat_using_tags_for_fwd_loss_bwd_graph"
+    if hasattr(config, remat) and not any(node.target is torch.autograd.grad for node in graph.graph.nodes):
+        settings[remat] = False
+    with config.patch(settings):
         return common.aot_autograd(keep_inference_input_mutations=True, **stages)(graph, inputs)
 
 

@@ -260,3 +260,11 @@ def test_gradient_through_a_result_whose_elements_overlap(device, compiled):
 
     x, seed = torch.ones(4, 3, device=device, requires_grad=True), torch.randn(3, 3, 2, device=device)
     torch.testing.assert_close(*(torch.autograd.grad(run(x), x, seed) for run in (compiled(fn), fn)))
+
+
+def test_a_checkpointed_dropout_where_nothing_needs_a_gradient(device, compiled):
+    def fn(x):
+        return checkpoint(lambda a: F.dropout(a + 2, 0.5), x, use_reentrant=False)
+
+    kept = compiled(fn)(torch.zeros(4096, device=device))
+    assert set(kept.tolist()) == {0, 4} and 0.45 < (kept != 0).float().mean() < 0.55

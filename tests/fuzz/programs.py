@@ -147,6 +147,8 @@ def random_program(rng):
         features = [
             f for f in features if f not in (statements.state, statements.function, statements.module)
         ]
+    if program.derivative == "second" and program.way != "compile":  # torch's `while_loop` gets it wrong.
+        features = [f for f in features if f is not statements.higher_order]
     writes = program.derivative != "checkpointed"
     kinds = ["view", "view", "compute", "compute", *(["write"] if writes else []), *features * 3]
     names = [f"x{i}" for i in range(len(program.calls[0]))]
