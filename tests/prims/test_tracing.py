@@ -325,6 +325,22 @@ def test_a_cumulative_average_with_gradients_and_an_empty_batch(as_eager):
     as_eager(scenario, traces=3)
 
 
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize(
+    "target", [[1, -1, 0], [[1, -1, 0], [2, 0, -1], [-1, 1, 1], [0, 1, 2]]], ids=["1d", "2d"]
+)
+def test_a_multilabel_loss_stops_at_the_end_of_its_targets(as_eager, target, reduction):
+    def fn(x, target):
+        loss = F.multilabel_margin_loss(x, target, reduction=reduction)
+        return loss, torch.autograd.grad(loss.sum(), x)
+
+    def scenario(wrap):
+        classes = torch.tensor(target)
+        return wrap(fn)(torch.randn(classes.shape, requires_grad=True), classes)
+
+    as_eager(scenario)
+
+
 def test_a_buffer_updated_in_place_stays_the_same_object():
     module = RunningSum()
     total = module.total

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from fusionfe import torch_private
 from fusionfe.prims.resize import resize, resize_name
 from fusionfe.prims.traced import is_random
+from fusionfe.prims.tracing import functions
 from fusionfe.prims.tracing.conditions import Condition, condition_on
 from fusionfe.prims.tracing.names import is_library
 from fusionfe.prims.tracing.state import Path, State
@@ -102,11 +103,17 @@ class Capture(TorchFunctionMode):
             self._batches = self.fake(args[0])
             return math.nan
         if func is F.batch_norm and self._batches is not None:
-            func, kwargs, self._batches = _cumulative_batch_norm, {**kwargs, "batches": self._batches}, None
+            func, kwargs, self._batches = (
+                functions.cumulative_batch_norm,
+                {**kwargs, "batches": self._batches},
+                None,
+            )
         if func in (Tensor.grad.__get__, Tensor.grad.__set__) and (path := self._path(args[0])):  # type: ignore[union-attr]
             return self._gradient(path, *args[1:])
         if name := resize_name(func):
             func = functools.partial(resize, name)
+        if func is F.multilabel_margin_loss:
+            func = functions.multilabel_margin_loss
         if func is torch.autograd.grad:
             wanted = _pytree.tree_leaves(args[1])
             self.differentiated.update(filter(None, [self._path(x) for x in wanted if isinstance(x, Tensor)]))
@@ -215,19 +222,3 @@ def _draws(op: Any, args: Any, kwargs: Any) -> bool:
     return "attention" not in str(op) or bool(
         torch_private.bound_arguments(op, args, kwargs).get("dropout_p")
     )
-
-
-def _cumulative_batch_norm(x: Tensor, mean: Any, var: Any, *, batches: Tensor, **options: Any) -> Tensor:
-    """`F.batch_norm` with a momentum of `1 / batches`."""
-    if mean is None or var is None or not x.numel():
-        return F.batch_norm(x, mean, var, **{**options, "momentum": 0.0})
-    latest = torch.zeros_like(mean), torch.zeros_like(var)
-    y = F.batch_norm(x, *latest, **{**options, "momentum": 1.0})
-    with torch.no_grad():
-        for running, value in zip((mean, var), latest):
-            weight = batches.to(
-                running.device, torch.promote_types(running.dtype, torch.float32)
-            ).reciprocal()
-            # Like eager's update, this does not count as a write for autograd, which may have saved them.
-            running.data.copy_(running.to(weight.dtype) * (1 - weight) + value.to(weight.dtype) * weight)
-    return y
