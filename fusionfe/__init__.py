@@ -13,7 +13,7 @@ from fusionfe.records.layout import compute_tensor_descriptor
 
 if TYPE_CHECKING:  # For editors. At run time `__getattr__` loads them.
     from fusionfe import prims as prims
-    from fusionfe.backend.definitions import differentiable
+    from fusionfe.autodiff.definitions import differentiable
 
 __all__ = [
     "DataType",
@@ -33,5 +33,5 @@ def __getattr__(name: str) -> Any:
     if name == "prims":  # Loaded on first use, as it imports torch's tracing machinery.
         return importlib.import_module("fusionfe.prims")
     if name == "differentiable":
-        return importlib.import_module("fusionfe.backend.definitions").differentiable
+        return importlib.import_module("fusionfe.autodiff.definitions").differentiable
     raise AttributeError(f"module 'fusionfe' has no attribute {name!r}")

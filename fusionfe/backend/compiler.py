@@ -9,20 +9,26 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from fusionfe import torch_private
-from fusionfe.backend.attention import simplify_attention
-from fusionfe.backend.autograd import with_full_backward
-from fusionfe.backend.derivatives import has_tangent
-from fusionfe.backend.overlap import guarded_on_overlap, writes_overlap
-from fusionfe.backend.partition import partition
-from fusionfe.backend.pitfalls import Untraceable, check_updates, name_of, tracked_aliases, written_inputs
-from fusionfe.backend.replay import Replay
-from fusionfe.backend.rewrites import speed_up
-from fusionfe.backend.saving import backward_buffers
-from fusionfe.backend.substitutes import substitute_calls
-from fusionfe.backend.updates import update_in_place
-from fusionfe.backend.views import keep_copies, take_out_views, with_views
-from fusionfe.prims.decompositions import decompositions
-from fusionfe.prims.program import lower
+from fusionfe.autodiff.autograd import with_full_backward
+from fusionfe.autodiff.derivatives import has_tangent
+from fusionfe.autodiff.replay import Replay
+from fusionfe.backend.passes.attention import simplify_attention
+from fusionfe.backend.passes.partition import partition
+from fusionfe.backend.passes.rewrites import speed_up
+from fusionfe.backend.passes.updates import update_in_place
+from fusionfe.backend.workarounds.overlap import guarded_on_overlap, writes_overlap
+from fusionfe.backend.workarounds.pitfalls import (
+    Untraceable,
+    check_updates,
+    name_of,
+    tracked_aliases,
+    written_inputs,
+)
+from fusionfe.backend.workarounds.saving import backward_buffers
+from fusionfe.backend.workarounds.substitutes import substitute_calls
+from fusionfe.backend.workarounds.views import keep_copies, take_out_views, with_views
+from fusionfe.fx.decompositions import decompositions
+from fusionfe.fx.program import lower
 
 
 def compile_graph(

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from fusionfe import torch_private
+from fusionfe.fx.traced import SYMBOLIC, example, is_random, is_view, tensors_in
 from fusionfe.prims.nvprims import NVPRIMS
-from fusionfe.prims.traced import SYMBOLIC, example, is_random, is_view, tensors_in
 
 aten, nvprims = torch.ops.aten, torch.ops.nvprims
 _RefsMode = torch_private.prims_context_module().TorchRefsMode

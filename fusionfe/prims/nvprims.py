@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fusionfe import torch_private
-from fusionfe.prims.rules import ruled_ops
+from fusionfe.fx.rules import ruled_ops
 
 aten = torch.ops.aten
 torch_private.prims_context_module()  # Its import defines the prims.

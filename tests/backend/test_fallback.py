@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusionfe.prims.program import lower
+from fusionfe.fx.program import lower
 
 
 def reasons(graphs):

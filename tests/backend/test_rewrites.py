@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusionfe.backend import rewrites
+from fusionfe.backend.passes import rewrites
 
 
 def leaf(*shape, device, dtype=torch.float32):

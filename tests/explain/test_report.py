@@ -164,7 +164,7 @@ def test_names_stay_text(monkeypatch, highlighted):
     with FusionDefinition() as fd:
         scope = {"fd": fd, "torch": torch, "op": torch.ops.aten.gelu.default, "x": fd.define_tensor([4])}
         exec(compile(source, "<script>.py", "exec"), scope)
-    left = fusionfe.prims.report.LeftToAten(ATTACK, ATTACK, ATTACK)
+    left = fusionfe.fx.report.LeftToAten(ATTACK, ATTACK, ATTACK)
     graph = fusionfe.prims.GraphReport(ATTACK, Counter([ATTACK]), (left,), ())
     for display in (fd, fd.explain([meta(4)]), fd.benchmark([meta(4)]), graph):
         assert Page(display._repr_html_()).count("script") == 0

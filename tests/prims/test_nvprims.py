@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch._prims.context import TorchRefsMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fusionfe.fx.rules import ruled_ops
 from fusionfe.prims import TorchRefsNvfuserCapabilityMode, execute, make_traced, to_nvprims
-from fusionfe.prims.rules import ruled_ops
 
 nvprims, prims = torch.ops.nvprims, torch.ops.prims
 strictly = functools.partial(execute, executor="strictly_nvfuser")

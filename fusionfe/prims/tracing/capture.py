@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusionfe import torch_private
-from fusionfe.prims.resize import resize, resize_name
-from fusionfe.prims.traced import is_random
+from fusionfe.fx.resize import resize, resize_name
+from fusionfe.fx.traced import is_random
 from fusionfe.prims.tracing import functions
 from fusionfe.prims.tracing.conditions import Condition, condition_on
 from fusionfe.prims.tracing.names import is_library

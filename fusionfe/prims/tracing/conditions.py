@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fusionfe import torch_private
-from fusionfe.prims.traced import is_random, leaves, tensors_in, traced
+from fusionfe.fx.traced import is_random, leaves, tensors_in, traced
 
 # Ops that update running statistics though their schemas do not say so, and one that is there to raise.
 _UNDECLARED_EFFECTS = {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusionfe import torch_private
-from fusionfe.prims.traced import SYMBOLIC
+from fusionfe.fx.traced import SYMBOLIC
 from fusionfe.prims.tracing.names import variable
 from fusionfe.prims.tracing.state import MISSING, Path, State, is_open, is_plain, read
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fusionfe import torch_private
-from fusionfe.prims.decompositions import decompositions
+from fusionfe.fx.decompositions import decompositions
+from fusionfe.fx.program import lower
 from fusionfe.prims.nvprims import MEANINGS
-from fusionfe.prims.program import lower
 from fusionfe.prims.tracing.capture import Capture, Refusal
 from fusionfe.prims.tracing.conditions import Condition, may_have_effects
 from fusionfe.prims.tracing.effects import Change, Snapshot, Template, Templates, set_attribute

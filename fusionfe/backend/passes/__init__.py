@@ -1,0 +1,1 @@
+"""Rewrites that make a traced graph faster, and its split into forward and backward."""

@@ -1,0 +1,1 @@
+"""Keeps results right where torch's tracing or partitioning would get them wrong."""
