@@ -22,12 +22,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fusionfe import torch_private
 from fusionfe.autodiff.derivatives import Differentiable, Tensors
 from fusionfe.autodiff.inputs import KeptInputs
-from fusionfe.backend.workarounds.draws import drawn_by, is_seed
-from fusionfe.backend.workarounds.pitfalls import NORMS
 from fusionfe.fx.decompositions import decompositions
 from fusionfe.fx.editing import outputs
 from fusionfe.fx.program import Program, lower
-from fusionfe.fx.traced import is_random, op_name, tensors_in, traced
+from fusionfe.fx.seeds import drawn_by, is_seed
+from fusionfe.fx.traced import NORMS, is_random, op_name, tensors_in, traced
 
 _NUMBERS_KEPT = 16
 

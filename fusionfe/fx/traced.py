@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -13,6 +14,8 @@ from fusionfe import torch_private
 
 Size = int | torch.SymInt
 Number = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
+# For each norm, the argument that tells it to update the running statistics, and to ignore them.
+NORMS = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
 SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 
 

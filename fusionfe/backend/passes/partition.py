@@ -10,17 +10,12 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusionfe import torch_private
 from fusionfe.backend.passes.rewrites import CASTS, speed_up, widen_in_product
-from fusionfe.backend.workarounds.draws import (
-    RECOMPUTED,
-    draw_from_seed,
-    is_uniform_draw,
-    keep_draws,
-    refuse_draws_in_subgraphs,
-)
+from fusionfe.backend.workarounds.draws import RECOMPUTED, keep_draws, refuse_draws_in_subgraphs
 from fusionfe.backend.workarounds.saving import Halves, separate_backward_buffers
 from fusionfe.fx.editing import Before, calls, outputs, source, writes
 from fusionfe.fx.placement import fusion_device_type, unusable
 from fusionfe.fx.rules import norms, pooling
+from fusionfe.fx.seeds import draw_from_seed, is_uniform_draw
 from fusionfe.fx.traced import example, is_view, op_name, same, traced
 
 aten = torch.ops.aten

@@ -16,36 +16,10 @@ from fusionfe import torch_private
 from fusionfe.backend.workarounds.saving import Halves
 from fusionfe.fx.editing import Before
 from fusionfe.fx.report import source_line
-from fusionfe.fx.rules import factories
+from fusionfe.fx.seeds import draw_from_seed, is_seed
 from fusionfe.fx.traced import is_random, op_name, traced
 
-aten = torch.ops.aten
 RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
-
-
-def is_uniform_draw(node: Node) -> bool:
-    """Of the kind that dropout makes, which `draw_from_seed` can replace."""
-    return node.target in (aten.rand_like.default, aten.rand.default) and traced(node).dtype == torch.float32
-
-
-def draw_from_seed(node: Any) -> Node:
-    """Replaces a draw by a function of one random number, which is returned and is all that must be saved."""
-    edit = Before(node)
-    seed = edit.call(aten.rand.default, [], dtype=torch.float64, device=traced(node).device)
-    sizes = node.args[0] if node.target is aten.rand.default else edit.sizes(node.args[0])
-    values = edit.node(factories.rand_from_seed, (seed, sizes), traced(node))
-    values.meta["drawn_by"] = node.target
-    edit.replace_with(values)
-    return seed
-
-
-def drawn_by(node: Node) -> Any:
-    """The node's op, before `draw_from_seed` replaced it."""
-    return node.meta.get("drawn_by", node.target)
-
-
-def is_seed(node: Node) -> bool:
-    return any(user.target is factories.rand_from_seed and user.args[0] is node for user in node.users)
 
 
 def keep_draws(halves: Halves, can_seed: Callable[[Node], bool]) -> None:

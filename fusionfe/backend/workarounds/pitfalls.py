@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
 from fusionfe import torch_private
-from fusionfe.fx.traced import has_unknown_size, is_dense, leaves
+from fusionfe.fx.traced import NORMS, has_unknown_size, is_dense, leaves
 
 RESHAPES = ("flatten", "ravel", "reshape", "reshape_as")
 _OPERATORS = (
@@ -32,8 +32,6 @@ _OPERATORS = (
     "irshift",
 )
 _NO_WRITES = ("and_", "or_", "not_", "is_", "requires_grad_", "detach_")
-# For each norm, the argument that tells it to update the running statistics, and to ignore them.
-NORMS = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
 
 
 class Untraceable(Exception):
