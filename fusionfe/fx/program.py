@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,11 +30,25 @@ _IN_PLACE_VIEWS = {
 }
 
 
-def lower(module: GraphModule, kind: str, *, strict: bool = False, fuse_random: bool = True) -> Program:
-    """A function of one list of arguments, which it empties so that each is freed after its last use.
+@dataclass(frozen=True)
+class Lowered:
+    """A traced graph as data, with no fake value in it. This is what the disk cache stores."""
 
-    The graph's nodes must carry their fake values. With `strict`, an op left to ATen is an error.
-    """
+    host: GraphModule  # calls of `Fused`, of `Formula` and of eager ops
+    report: GraphReport
+
+    def start(self) -> Program:
+        """A function of one list of arguments, which it empties so that each is freed after its last use."""
+        publish(self.report)
+        return self.host.forward
+
+
+def lower(module: GraphModule, kind: str, **settings: Any) -> Program:
+    return lowered(module, kind, **settings).start()
+
+
+def lowered(module: GraphModule, kind: str, *, strict: bool = False, fuse_random: bool = True) -> Lowered:
+    """The graph's nodes must carry their fake values. With `strict`, an op left to ATen is an error."""
     _tidy(module)
     placement = Placement(module.graph, fuse_random)
     left = tuple(LeftToAten(op_name(n), reason, source_line(n)) for n, reason in placement.reasons.items())
@@ -51,8 +66,7 @@ def lower(module: GraphModule, kind: str, *, strict: bool = False, fuse_random: 
         for node, place in placement.places.items()
         if place in (Place.FUSED, Place.WRITE) and node.target is not operator.getitem
     )
-    publish(GraphReport(kind, fused, left, tuple(host.definitions)))
-    return host.finish()
+    return Lowered(host.finish(), GraphReport(kind, fused, left, tuple(host.definitions)))
 
 
 def _tidy(module: GraphModule) -> None:
@@ -120,18 +134,18 @@ class _Host:
                 inputs.append(self._value(source))
         # Made by a node of its own, the list is the only owner of each input that is not needed again.
         boxed = self._graph.call_function(list, (tuple(inputs),))
-        results = self._graph.call_function(_runner(definition, calls, region.device), (boxed,))
+        results = self._graph.call_function(Fused(definition, calls, region.device), (boxed,))
         for position, node in enumerate(region.outputs):
             self._bind(node, self._graph.call_function(operator.getitem, (results, position)))
 
-    def finish(self) -> Program:
+    def finish(self) -> GraphModule:
         (output,) = self._module.graph.find_nodes(op="output")
         results = {node: self._value(node) for node in output.all_input_nodes}
         for node, host in results.items():
             if isinstance(traced(node), torch.Tensor) and node.op != "placeholder":
                 results[node] = self._graph.call_function(torch_private.not_a_view, (host,))
         self._graph.output(map_arg(output.args[0], results.__getitem__))
-        return GraphModule(self._module, self._graph).forward
+        return GraphModule(self._module, self._graph)
 
     def _copy(self, node: Node, operand: Callable[[Node], Any]) -> Node:
         args, kwargs = map_arg(node.args, operand), map_arg(node.kwargs, operand)
@@ -190,14 +204,23 @@ class _Host:
         return host
 
 
-def _runner(definition: FusionDefinition, calls: list[tuple[str, str]], device: torch.device) -> Program:
-    run = executor_for(definition.program).run
+class Fused:
+    """Runs one definition on a list of inputs, which it empties. `calls` is as in `Recorded`."""
 
-    def run_definition(inputs: list[Any]) -> list[torch.Tensor]:
+    __name__ = "run_definition"
+
+    def __init__(
+        self, definition: FusionDefinition, calls: list[tuple[str, str]], device: torch.device
+    ) -> None:
+        self.definition, self.calls, self.device = definition, calls, device
+        self.executor = executor_for(definition.program)
+
+    def __call__(self, inputs: list[Any]) -> list[torch.Tensor]:
         try:
-            return run(inputs, None, device, consume=True)
+            return self.executor.run(inputs, None, self.device, consume=True)
         except RecordError as error:
-            message = blame(error.reason, *calls[error.position])
+            message = blame(error.reason, *self.calls[error.position])
             raise RecordError(message, error.position, error.reason) from None
 
-    return run_definition
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fused, (self.definition, self.calls, self.device)

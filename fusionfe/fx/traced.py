@@ -78,14 +78,25 @@ def example(number: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def formula(expression: Any, *symbols: Any) -> Callable[..., Any]:
+class Formula:
+    """A function of sizes, given as Python."""
+
+    __name__ = "formula"
+
+    def __init__(self, parameters: Sequence[str], source: str) -> None:
+        self.parameters, self.source = parameters, source
+        self._function = eval(f"lambda {', '.join(parameters)}: {source}", {"math": math, "torch": torch})
+
+    def __call__(self, *values: Any) -> Any:
+        return self._function(*values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formula, (self.parameters, self.source)
+
+
+def formula(expression: Any, *symbols: Any) -> Formula:
     """A SymPy expression as a function of the values of `symbols`."""
-    scope: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
-    exec(
-        f"def formula({', '.join(map(str, symbols))}): return {torch_private.python_source(expression)}",
-        scope,
-    )
-    return scope["formula"]
+    return Formula(tuple(map(str, symbols)), torch_private.python_source(expression))
 
 
 def has_unknown_size(tensor: torch.Tensor) -> bool:
