@@ -77,7 +77,6 @@ def example(number: Any) -> Any:
     return torch_private.example_value(number) if isinstance(number, SYMBOLIC) else number
 
 
-@functools.lru_cache(maxsize=1024)
 class Formula:
     """A function of sizes, given as Python."""
 
@@ -94,6 +93,7 @@ class Formula:
         return Formula, (self.parameters, self.source)
 
 
+@functools.lru_cache(maxsize=1024)
 def formula(expression: Any, *symbols: Any) -> Formula:
     """A SymPy expression as a function of the values of `symbols`."""
     return Formula(tuple(map(str, symbols)), torch_private.python_source(expression))
