@@ -14,7 +14,7 @@ from torch import Tensor
 
 import fusionfe
 from fusionfe.executor.dispatch import Executor
-from fusionfe.executor.signature import LITERAL_SHAPES, Signature
+from fusionfe.executor.signature import Signature
 
 from . import timing
 from .checking import Checker
@@ -117,8 +117,8 @@ def many_shapes(shapes: Sequence[tuple[int, int]], device: str) -> dict[str, flo
 def general_executor(workload: Workload, inputs: Sequence[Tensor]) -> Executor:
     """One that has seen every size vary, so that its kernels take them all as arguments."""
     executor = Executor(workload.record(inputs).program)
-    sizes = Signature(inputs, inputs[0].device, (), []).seen
-    executor.history = [{code: size + 1 for code, size in sizes.items()}] * LITERAL_SHAPES
+    sizes = Signature(inputs, inputs[0].device, (), [], executor.options.literal_shapes).seen
+    executor.history = [{code: size + 1 for code, size in sizes.items()}] * executor.options.literal_shapes
     return executor
 
 

@@ -7,6 +7,7 @@ from fusionfe import backend
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.failure import InternalError
 from fusionfe.executor.runtime.stats import stats
+from fusionfe.options import Options
 from fusionfe.records.dtypes import DataType
 from fusionfe.records.handles import Scalar, Tensor
 from fusionfe.records.layout import compute_tensor_descriptor
@@ -19,6 +20,7 @@ __all__ = [
     "DataType",
     "FusionDefinition",
     "InternalError",
+    "Options",
     "Scalar",
     "Tensor",
     "compute_tensor_descriptor",

@@ -9,6 +9,7 @@ from fusionfe import torch_private
 from fusionfe.explain import Benchmark, Report, benchmark, definition_html
 from fusionfe.explain.timing import REPEATS
 from fusionfe.fusion import Device, Fusion, FusionExecutorCache, as_device, check_options
+from fusionfe.options import Options, compiler_options
 from fusionfe.records.handles import Scalar, Tensor
 from fusionfe.records.inputs import flatten_inputs
 from fusionfe.records.ops import Operators
@@ -77,6 +78,7 @@ class FusionDefinition(Boundary):
         backend: str | None = None,
         *,
         device: Device = None,
+        options: Options | None = None,
         save_repro_inputs: bool = False,
         _enable_options: Sequence[str] | None = (),
         _disable_options: Sequence[str] | None = (),
@@ -84,12 +86,14 @@ class FusionDefinition(Boundary):
         """Runs the program on tensors and numbers, in the order declared, and returns its outputs.
 
         `backend` is "cuda", "emulator", "reference" or "nvfuser". `device` is needed only if no input tells
-        it. `save_repro_inputs` prepares for `last_repro_script`. nvFuser's options change nothing.
+        it. `save_repro_inputs` prepares for `last_repro_script`. nvFuser's own options change nothing.
         """
         if save_repro_inputs or _enable_options or _disable_options:
             inputs = flatten_inputs(inputs)
             self._take_options(inputs, save_repro_inputs, _enable_options, _disable_options)
         fec = getattr(self, "fec", None) or self._make_fec()
+        if options is not None:
+            fec = fec.with_options(options)
         latest = fec.executor.latest
         if latest is not None and latest.fits(inputs, backend, None if device is None else as_device(device)):
             return latest.run(inputs, False)
@@ -98,23 +102,30 @@ class FusionDefinition(Boundary):
         except RecordError as error:  # `fec` may have been assigned, and belong to an equal definition.
             raise Fusion(self._recorder).blame(error) from None
 
-    def explain(self, inputs: Iterable[Any], target: str | None = None) -> Report:
+    def explain(
+        self, inputs: Iterable[Any], target: str | None = None, *, options: Options | None = None
+    ) -> Report:
         """What `execute` would do with these CUDA, CPU or meta tensors. Nothing is run.
 
         `target` is "h100", "a100" or "b200". By default it is the inputs' GPU, or else an H100.
         """
         self._check_defined()
-        return FusionExecutorCache(Fusion(self._recorder)).explain(inputs, target)
+        return FusionExecutorCache(Fusion(self._recorder), options).explain(inputs, target)
 
     def benchmark(
-        self, inputs: Iterable[Any], eager: Callable[..., object] | None = None, repeats: int = REPEATS
+        self,
+        inputs: Iterable[Any],
+        eager: Callable[..., object] | None = None,
+        repeats: int = REPEATS,
+        *,
+        options: Options | None = None,
     ) -> Benchmark:
         """Times each kernel on copies of CUDA inputs. For other tensors it gives only the floors of an H100.
 
         The speed-up is over `eager(*inputs)`, or by default over the recorded ops, each run by ATen.
         """
         self._check_defined()
-        return benchmark(self.program, flatten_inputs(inputs), eager, repeats)
+        return benchmark(self.program, flatten_inputs(inputs), eager, repeats, compiler_options(options))
 
     def validate(
         self,

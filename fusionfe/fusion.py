@@ -12,6 +12,7 @@ from fusionfe.executor.dispatch import executor_for
 from fusionfe.executor.runtime import cuda_runtime
 from fusionfe.executor.runtime.sources import headers_of
 from fusionfe.explain import Report, explain
+from fusionfe.options import DEFAULT, CompilerOptions, Options, compiler_options
 from fusionfe.records.arguments import dsl_call
 from fusionfe.records.dtypes import convert_number
 from fusionfe.records.handles import Tensor, Val
@@ -89,13 +90,21 @@ class Fusion:
 class FusionExecutorCache:
     """Runs a fusion, and shows the code that it runs."""
 
-    __slots__ = ("_fusion", "executor")
+    __slots__ = ("_fusion", "_others", "executor")
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, options: Options | None = None) -> None:
         if not any(record.op in ("add_output", "copy_to") for record in reversed(fusion.recorder.records)):
             raise NotImplementedError("Fusion is empty! It has no outputs and updates nothing")
         self._fusion = fusion
-        self.executor = executor_for(fusion.program)
+        self.executor = executor_for(fusion.program, compiler_options(options))
+        self._others: dict[Options, FusionExecutorCache] = {}
+
+    def with_options(self, options: Options) -> "FusionExecutorCache":
+        """The same fusion, compiled otherwise."""
+        key = options if isinstance(options, Options) else compiler_options(options)
+        if key not in self._others:
+            self._others[key] = FusionExecutorCache(self._fusion, key)
+        return self._others[key]
 
     def fusion(self) -> Fusion:
         return self._fusion
@@ -124,13 +133,13 @@ class FusionExecutorCache:
 
     def explain(self, inputs: Iterable[Any], target: str | None = None) -> Report:
         """As `FusionDefinition.explain`."""
-        return explain(self._fusion.program, flatten_inputs(inputs), target)
+        return explain(self._fusion.program, flatten_inputs(inputs), target, self.executor.options)
 
     def explain_latest(self) -> Report:
         """The report for the inputs that this fusion, or an equal one, last ran on."""
         if self.executor.latest is None:
             raise RuntimeError("this fusion has not been executed yet")
-        return explain_outlines(self._fusion.program, self.executor.latest.inputs)
+        return explain_outlines(self._fusion.program, self.executor.latest.inputs, self.executor.options)
 
     def is_compiled(self, inputs: Iterable[Any], device: Device = 0) -> bool:
         """Whether a launcher is ready for tensors with these sizes, strides, dtypes and devices."""
@@ -144,7 +153,7 @@ class FusionExecutorCache:
     def get_scheduled_ir(
         self, inputs: Iterable[Any], tensor_transforms: bool = False, device: Device = 0
     ) -> str:
-        """The segments and their plans."""
+        """The segments and their schedules."""
         return str(self.explain(inputs))
 
     def get_most_recent_scheduled_ir(self, tensor_transforms: bool = False) -> str:
@@ -183,10 +192,10 @@ def kernel_source(report: Report, with_headers: bool = False) -> str:
     return re.sub(r'#pragma once\n|#include ".*"\n', "", source) if with_headers else source
 
 
-def explain_outlines(program: Program, inputs: Sequence[Any]) -> Report:
+def explain_outlines(program: Program, inputs: Sequence[Any], options: CompilerOptions = DEFAULT) -> Report:
     gpus = [x.device.index for x in _tensors(inputs) if x.device.type == "cuda"]
     args = [_stand_in(x, bool(gpus)) if isinstance(x, Outline) else x for x in inputs]
-    return explain(program, args, cuda_runtime(gpus[0]).target if gpus else None)
+    return explain(program, args, cuda_runtime(gpus[0]).current_target() if gpus else None, options)
 
 
 def _tensors(inputs: Sequence[Any]) -> list[Outline]:

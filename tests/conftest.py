@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+os.environ.setdefault("FUSIONFE_VERIFY", "1")  # before fusionfe reads it
+
 from fusionfe import FusionDefinition
 from fusionfe.executor.runtime import emulator_available
 

@@ -11,6 +11,7 @@ from fusionfe.compat import dumps, profiling
 from fusionfe.compat.modules import SCHEDULING, missing, refusal
 from fusionfe.executor.keys import BACKEND_VARIABLE
 from fusionfe.fusion import Device, as_device
+from fusionfe.options import Options, compiler_options
 from fusionfe.records import ops
 from fusionfe.records.dtypes import DataType, Number
 from fusionfe.records.handles import Scalar, Tensor
@@ -139,13 +140,22 @@ class Definition(definition.FusionDefinition):
             self._dumped.add(layouts)
 
     def _execute_profiled(
-        self, inputs: Sequence[Any], backend: str | None, device: Device, **options: Any
+        self,
+        inputs: Sequence[Any],
+        backend: str | None,
+        device: Device,
+        options: Options | None = None,
+        **theirs: Any,
     ) -> list[torch.Tensor]:
-        self._take_options(inputs, **options)
+        self._take_options(inputs, **theirs)
         fusion = (getattr(self, "fec", None) or self._make_fec()).fusion()
         try:
             outputs, profile = profiling.run_profiled(
-                fusion.program, inputs, backend, None if device is None else as_device(device)
+                fusion.program,
+                inputs,
+                backend,
+                None if device is None else as_device(device),
+                compiler_options(options),
             )
         except RecordError as error:
             raise fusion.blame(error) from None

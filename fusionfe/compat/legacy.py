@@ -225,8 +225,9 @@ class FusionDefinition(Definition):
         if not self._pieces:
             return super().execute(inputs, backend, device=device, **options)
         inputs, wanted = flatten_inputs(inputs), None if device is None else as_device(device)
+        ours = options.pop("options", None)
         self._take_options(inputs, **options)
-        return segments.run_pieces(self.program, self._pieces, inputs, backend, wanted)
+        return segments.run_pieces(self.program, self._pieces, inputs, backend, wanted, ours)
 
     def segment(self, inputs: Iterable[Any]) -> list[Any]:
         """Definitions that `execute` runs in turn from now on, or none if this one is a single segment."""

@@ -15,11 +15,11 @@ import torch
 from fusionfe import torch_private
 from fusionfe.compat.pytorch_utils import get_device_properties
 from fusionfe.executor.dispatch import Executor
-from fusionfe.executor.kernels import Loaded
+from fusionfe.executor.executable import Step
 from fusionfe.executor.keys import BACKEND_VARIABLE
-from fusionfe.executor.pipeline import wrapped
-from fusionfe.executor.runtime import emulator_available
+from fusionfe.executor.runtime import LoadedKernel, emulator_available
 from fusionfe.ir.graph import Call
+from fusionfe.options import CompilerOptions
 from fusionfe.records.inputs import Outline, check_inputs, outlines
 from fusionfe.records.program import Program
 
@@ -112,19 +112,23 @@ class PythonProfiler:
         return get_fusion_profile()
 
 
-def _describe(number: int, step: Loaded | Call) -> KernelProfile:
-    if isinstance(step, Call):
-        read, written = sum(view.buffer.nbytes for view in step.views), sum(x.nbytes for x in step.results)
-        return KernelProfile(step.name, number, "expr_eval", read, written)
-    launch, loaded = step[0]
-    kernel, geometry, work = launch.kernel, launch.geometries[0], launch.geometries[0].work
-    if work.sides:
+def _describe(step: Step, loaded: LoadedKernel | None) -> KernelProfile:
+    number, launch = step.segment, step.work
+    if isinstance(launch, Call):
+        read, written = (
+            sum(view.buffer.nbytes for view in launch.views),
+            sum(x.nbytes for x in launch.results),
+        )
+        return KernelProfile(launch.name, number, "expr_eval", read, written)
+    assert loaded is not None
+    kernel, geometry = launch.kernel, launch.geometries[0]
+    if geometry.work.deferred and len(geometry.combines) > 1:
         scheduler = "inner_outer_persistent"
-    elif len(work.sweeps) > 1:
-        scheduler = "outer_persistent" if geometry.plan.columns else "inner_persistent"
+    elif len(geometry.work.sweeps) > 1:
+        scheduler = "inner_persistent" if geometry.swept == len(geometry.dims) - 1 else "outer_persistent"
     else:
-        scheduler = "reduction" if work.reductions else "pointwise"
-    nests = [part.work.nest for part in launch.geometries]
+        scheduler = "reduction" if geometry.combines else "pointwise"
+    nests = [part.nest for part in launch.geometries]
     read = sum(count for nest in nests for count in nest.reads.values())
     profile = KernelProfile(kernel.name, number, scheduler, read, sum(nest.nbytes for nest in nests) - read)
     profile.grid_str, profile.block_str, profile.cluster_str = (
@@ -137,24 +141,22 @@ def _describe(number: int, step: Loaded | Call) -> KernelProfile:
 class _Stopwatch:
     """Runs one program on one layout of inputs, and marks the start and the end of each step."""
 
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self.executor = Executor(program, watch=self._watch)
+    def __init__(self, program: Program, device: torch.device, options: CompilerOptions) -> None:
+        self.executor = Executor(program, options, self._watch)
         self.device = device
         self.lock = threading.Lock()
-        self.compiled_at = 0.0
+        self.compiled_at, self.segments = 0.0, 0
         self.marks: list[tuple[KernelProfile, Any, Any]] = []
 
-    def _watch(self, steps: list[Loaded | Call]) -> list[Any]:
-        self.compiled_at = time.perf_counter()
-        return [
-            wrapped(step, functools.partial(self._timed, _describe(number, step), len(steps)))
-            for number, step in enumerate(steps)
-        ]
+    def _watch(
+        self, step: Step, loaded: LoadedKernel | None, function: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        self.compiled_at, self.segments = time.perf_counter(), step.segment + 1
+        segment = _describe(step, loaded)
 
-    def _timed(self, segment: KernelProfile, steps: int, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             if self.device.type == "cuda" and not self.marks:
-                torch_private.keep_gpu_busy(_SPIN_CYCLES_A_STEP * steps)
+                torch_private.keep_gpu_busy(_SPIN_CYCLES_A_STEP * self.segments)
             start, result = self._now(), function(*args)
             self.marks.append((segment, start, self._now()))
             return result
@@ -174,8 +176,10 @@ class _Stopwatch:
 
 
 @functools.lru_cache(maxsize=256)
-def _stopwatch(program: Program, device: torch.device, layouts: tuple[Outline, ...]) -> _Stopwatch:
-    return _Stopwatch(program, device)
+def _stopwatch(
+    program: Program, device: torch.device, options: CompilerOptions, layouts: tuple[Outline, ...]
+) -> _Stopwatch:
+    return _Stopwatch(program, device, options)
 
 
 @functools.cache
@@ -193,12 +197,16 @@ def _bandwidth(nbytes: int, milliseconds: float, device: torch.device) -> tuple[
 
 
 def run_profiled(
-    program: Program, inputs: Sequence[Any], backend: str | None, wanted: torch.device | None
+    program: Program,
+    inputs: Sequence[Any],
+    backend: str | None,
+    wanted: torch.device | None,
+    options: CompilerOptions,
 ) -> tuple[list[torch.Tensor], FusionProfile]:
     device = check_inputs(program, inputs, wanted)
     if device.type == "cpu" and not (backend or os.environ.get(BACKEND_VARIABLE)) and emulator_available():
         backend = "emulator"  # The reference evaluator has no kernels to measure.
-    watch = _stopwatch(program, device, tuple(x for x in outlines(inputs) if isinstance(x, Outline)))
+    watch = _stopwatch(program, device, options, tuple(x for x in outlines(inputs) if isinstance(x, Outline)))
     with watch.lock:
         marks = watch.marks = []
         began = time.perf_counter()

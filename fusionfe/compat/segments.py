@@ -12,6 +12,7 @@ import torch
 
 from fusionfe.definition import FusionDefinition
 from fusionfe.fusion import explain_outlines
+from fusionfe.options import Options
 from fusionfe.records.inputs import Outline, check_inputs, host_values, outlines
 from fusionfe.records.layout import expanded_strides
 from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in, substitute
@@ -108,11 +109,18 @@ def cut(program: Program, inputs: Sequence[Any], new: Callable[[], FusionDefinit
 
 
 def run_pieces(
-    program: Program, pieces: Sequence[Piece], inputs: Sequence[Any], backend: str | None, device: Any
+    program: Program,
+    pieces: Sequence[Piece],
+    inputs: Sequence[Any],
+    backend: str | None,
+    device: Any,
+    options: Options | None,
 ) -> list[torch.Tensor]:
     device = check_inputs(program, inputs, device)
     values = dict(zip(program.input_positions, inputs))
     for piece in pieces:
-        outputs = piece.definition.execute([values[ref] for ref in piece.inputs], backend, device=device)
+        outputs = piece.definition.execute(
+            [values[ref] for ref in piece.inputs], backend, device=device, options=options
+        )
         values.update(zip(piece.outputs, outputs))
     return outputs

@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 import torch
 
 from fusionfe.executor.failure import internal_error, is_our_fault
-from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Key, Keys
-from fusionfe.executor.launcher import Bind, Run
+from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Key, Keys, surroundings
+from fusionfe.executor.launcher import Bind, Run, Watch, launcher_for
 from fusionfe.executor.nvfuser import nvfuser_launcher
-from fusionfe.executor.pipeline import Watch, compile_program
+from fusionfe.executor.pipeline import compile_program
 from fusionfe.executor.runtime import (
     EmulatorError,
     LaunchError,
     Runtime,
-    Target,
     cuda_runtime,
     emulator_runtime,
 )
@@ -35,6 +34,7 @@ from fusionfe.executor.signature import (
     overlaps_of,
     written_slots,
 )
+from fusionfe.options import DEFAULT, CompilerOptions
 from fusionfe.records.inputs import check_inputs, outlines
 from fusionfe.records.layout import with_strides
 from fusionfe.records.program import Program
@@ -64,7 +64,15 @@ class _Kind(NamedTuple):
     """What a variant takes for granted, besides overlaps and its guards."""
 
     runtime: Runtime
+    options: CompilerOptions  # resolved
     forms: tuple[tuple[torch.dtype, bool] | None, ...]  # For each input in memory: is it also aligned?
+
+
+class _Variant(NamedTuple):
+    kind: _Kind
+    overlaps: Overlaps
+    bind: Bind
+    runs_anywhere: bool  # on its device: it is planned for all of that, and is right on any share of it
 
 
 @dataclass(slots=True)
@@ -83,24 +91,26 @@ def _never_fits(inputs: Any, backend: Any, device: Any) -> bool:
 
 
 class Executor:
-    """Runs one program. Given a target, it plans for that device in place of the one that it runs on.
+    """Runs one program with one set of options.
 
     A call takes the first of these that works: the latest launcher; one that is kept under the call's key;
     a new one from a compiled variant whose guards hold; compiling a variant.
     """
 
-    def __init__(self, program: Program, target: Target | None = None, watch: Watch | None = None) -> None:
+    def __init__(
+        self, program: Program, options: CompilerOptions = DEFAULT, watch: Watch | None = None
+    ) -> None:
         self.program = program
         self._watch = watch
         self.latest: _Launcher | None = None
         self.history: History = []
-        self._target = target
+        self.options = options
         self._written = written_slots(program)
         self._keys = Keys(program)
         self._launchers: OrderedDict[Key, _Launcher] = OrderedDict()
         self._families: dict[Key, _Kind] = {}  # of calls whose inputs passed the checks
         self._most_launchers = max(_MOST_KEPT_INPUTS // max(len(program.inputs), 4), 8)
-        self._variants: list[tuple[_Kind, Overlaps, Bind]] = []
+        self._variants: list[_Variant] = []
         self._lock = threading.RLock()
 
     def run(
@@ -180,9 +190,8 @@ class Executor:
                     raise self.program.error(self.program.inputs[slot], reason)
             return lambda inputs, consume: self._run_resolved(inputs, backend, wanted)
 
-        kind = _Kind(
-            runtime, tuple((x.dtype, is_aligned(x)) if in_memory(x, device) else None for x in inputs)
-        )
+        forms = tuple((x.dtype, is_aligned(x)) if in_memory(x, device) else None for x in inputs)
+        kind = _Kind(runtime, self.options.resolved(runtime.current_target()), forms)
         with self._lock:
             run = self._rebind(inputs, self._keys.key(inputs, backend, wanted), kind)
             if run is None:
@@ -202,11 +211,12 @@ class Executor:
         shapes = [x.shape if form else () for x, form in zip(inputs, kind.forms)]
         strides = [x.stride() if form else () for x, form in zip(inputs, kind.forms)]
         with self._lock:
-            for other, shared, bind in self._variants:
+            for other, shared, bind, runs_anywhere in self._variants:
                 if other == kind and shared == overlaps and (run := bind(inputs, shapes, strides)):
                     if runtime.current_device() != runtime.device.index:
                         run = functools.partial(_run_on, runtime.device, run)
-                    fits = self._keys.recogniser(inputs, key, runtime.current_device, find_overlaps, overlaps)
+                    where = runtime.current_device if runs_anywhere else surroundings
+                    fits = self._keys.recogniser(inputs, key, where, find_overlaps, overlaps)
                     return self._keep(key, _Launcher(fits, run, find_overlaps, overlaps, outlines(inputs)))
         return None
 
@@ -224,16 +234,20 @@ class Executor:
     def _compile(self, inputs: Sequence[Any], kind: _Kind) -> None:
         runtime, device = kind.runtime, kind.runtime.device
         overlaps = overlaps_of(inputs, device, self._written)
-        signature = Signature(inputs, device, overlaps, self.history)
+        signature = Signature(inputs, device, overlaps, self.history, kind.options.literal_shapes)
         try:
-            target = self._target or runtime.target
             with plain_tensors():
-                bind = compile_program(self.program, signature, runtime, target, self._watch)
+                executable, kernels = compile_program(self.program, signature, runtime, kind.options)
+                bind = launcher_for(executable, kernels, runtime, self._watch)
         except Exception as error:
             if is_our_fault(error):
                 raise internal_error(error, self.program, inputs, device, self.history) from error
             raise
-        self._variants = [*self._variants[1 - _MOST_VARIANTS :], (kind, overlaps, bind)]
+        runs_anywhere = not executable.needs_residency and runtime.current_target() == runtime.target
+        self._variants = [
+            *self._variants[1 - _MOST_VARIANTS :],
+            _Variant(kind, overlaps, bind, runs_anywhere),
+        ]
         if signature.seen not in self.history:
             self.history = [*self.history[1 - _MOST_HISTORY :], signature.seen]
         if not signature.numbers <= self._keys.numbers:
@@ -277,7 +291,15 @@ def _has_memory(x: torch.Tensor) -> bool:
         return False
 
 
-@functools.lru_cache(maxsize=4096)
-def executor_for(program: Program) -> Executor:
-    """Equal programs share one executor."""
-    return Executor(program)
+def executor_for(program: Program, options: CompilerOptions = DEFAULT) -> Executor:
+    """Equal programs with equal options share one executor."""
+    return (
+        _default_executor(program)
+        if options is DEFAULT or options == DEFAULT
+        else _executor(program, options)
+    )
+
+
+# Hashing the options would add a microsecond to each recording.
+_default_executor = functools.lru_cache(maxsize=4096)(Executor)
+_executor = functools.lru_cache(maxsize=4096)(Executor)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fusionfe.executor.plan.plan import Infeasible
 from fusionfe.executor.runtime import CompileError
+from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.signature import History
 from fusionfe.ir.layout import Layout
 from fusionfe.records.inputs import Outline, outlines

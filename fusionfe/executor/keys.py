@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from fusionfe import torch_private
+from fusionfe.executor.runtime.cuda import green_sms
+from fusionfe.options import has_peers
 from fusionfe.records.dtypes import Category, category
 from fusionfe.records.program import Program
 
@@ -27,9 +29,10 @@ Fits = Callable[[Any, Any, Any], bool]
 """Takes a call's inputs, backend and device, unchecked. It may say no when it could have said yes."""
 
 
-def current_gpu() -> int | None:
-    """Without starting CUDA."""
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+def surroundings() -> tuple[int | None, int | None, bool]:
+    """The current GPU, its stream's share of the SMs, and whether other ranks exist. This starts nothing."""
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    return gpu, green_sms(gpu), has_peers()
 
 
 class Keys:
@@ -61,17 +64,17 @@ class Keys:
         text = f"""
 def key(inputs, backend, device):
     {unpack}
-    return {state}, current_gpu(), {", ".join(forms + layouts)}
+    return {state}, surroundings(), {", ".join(forms + layouts)}
 
 def family(inputs, backend, device):
     {unpack}
-    return current_gpu(), {", ".join(shared + forms + [f"{x}.ndim" for x in tensors])}
+    return surroundings(), {", ".join(shared + forms + [f"{x}.ndim" for x in tensors])}
 
 def tensors(inputs):
     {unpack}
     return [{", ".join(tensors)}]
 
-def recogniser(state, have_layouts, current_device, current, find_overlaps, overlaps):
+def recogniser(state, have_layouts, where, current, find_overlaps, overlaps):
     def fits(inputs, backend, device):
         if type(inputs) is not list and type(inputs) is not tuple:
             return False
@@ -81,7 +84,7 @@ def recogniser(state, have_layouts, current_device, current, find_overlaps, over
                 {state} == state
                 {"".join(f"and not {x}.is_nested " for x in tensors)}
                 and have_layouts({", ".join(tensors)})
-                and current_device() == current
+                and where() == current
                 and (find_overlaps is None or find_overlaps(inputs) == overlaps)
             )
         except Exception:
@@ -91,7 +94,7 @@ def recogniser(state, have_layouts, current_device, current, find_overlaps, over
         # `os.environ.get` would take a tenth of a whole call. This is the dict behind it.
         environ: Any = os.environ
         self._scope: dict[str, Any] = {
-            "current_gpu": current_gpu,
+            "surroundings": surroundings,
             "environment": environ._data.get,
             "variable": environ.encodekey(BACKEND_VARIABLE),
         }
@@ -102,12 +105,10 @@ def recogniser(state, have_layouts, current_device, current, find_overlaps, over
         self,
         inputs: Sequence[Any],
         key: Key,
-        current_device: Callable[[], int | None],
+        where: Callable[[], object],
         find_overlaps: Callable[[Sequence[Any]], object] | None,
         overlaps: object,
     ) -> Fits:
         """Recognises calls with this key and these overlaps, in a third of the time that a key takes."""
         have_layouts = torch_private.tensor_checker(self._scope["tensors"](inputs))
-        return self._scope["recogniser"](
-            key[0], have_layouts, current_device, current_device(), find_overlaps, overlaps
-        )
+        return self._scope["recogniser"](key[0], have_layouts, where, where(), find_overlaps, overlaps)

@@ -1,21 +1,22 @@
-"""Generates the Python that runs a compiled program: check guards, allocate, launch, free."""
+"""Generates the Python that runs an executable: check guards, allocate, launch, free."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fusionfe import torch_private
-from fusionfe.executor import recycling
-from fusionfe.executor.emit.text import Magic, Service
-from fusionfe.executor.kernels import Loaded
-from fusionfe.executor.runtime.interface import Runtime
+from fusionfe.executor import donation
+from fusionfe.executor.codegen import Launch
+from fusionfe.executor.codegen.cuda_values import Magic, Service
+from fusionfe.executor.executable import Executable, Memory, Step
+from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
 from fusionfe.executor.runtime.stats import counts
-from fusionfe.executor.signature import Signature
 from fusionfe.ir.expr import Parameter
-from fusionfe.ir.graph import Call, CallerMemory, Graph, View, Write
+from fusionfe.ir.graph import Call, CallerMemory, View
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import Size, Sym, same
 from fusionfe.reference import philox
@@ -25,6 +26,9 @@ Run = Callable[[Any, bool], list[torch.Tensor]]
 
 Bind = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Run | None]
 """Takes the inputs, their shapes and their strides. Gives the launcher for them, or None if a guard fails."""
+
+Watch = Callable[[Step, LoadedKernel | None, Callable[..., Any]], Callable[..., Any]]
+"""Takes a step, its kernel and the function that launches or calls it, and gives one that measures too."""
 
 
 def _magic(divisor: int) -> int:
@@ -56,14 +60,12 @@ class _Writer:
             "index_flag": runtime.index_flag(),
             "flag": runtime.index_flag().numpy().data,
             "raise_index_error": _raise_index_error,
-            "take_over": recycling.take_over,
+            "take_over": donation.take_over,
         }
         self.bound: dict[str, str] = {}  # worked out once for each shape
         self.converted: dict[str, str] = {}  # worked out on each call, before anything runs
         self.buffers: dict[Buffer, str] = {}
-        self.steps: list[tuple[list[str], set[str]]] = []  # statements, and the tensors that they use
         self.lines: list[str] = []
-        self.used: set[str] = set()
 
     def constant(self, value: Any) -> str:
         name = f"c{len(self.scope)}"
@@ -77,23 +79,21 @@ class _Writer:
         code = repr(tuple(sizes))
         return self.once(code) if any(isinstance(size, Sym) for size in sizes) else code
 
-    def tensor(self, buffer: Buffer, allocate: bool = True) -> str:
-        if isinstance(buffer, CallerMemory):
-            name = f"x{buffer.slot}"
-        elif buffer in self.buffers:
-            name = self.buffers[buffer]
-        else:
-            name = self.buffers[buffer] = f"t{len(self.buffers)}"
-            if allocate:
-                shape, strides = self.sizes(buffer.layout.shape), self.sizes(buffer.layout.strides)
-                self.lines.append(f"{name} = empty({shape}, {strides}, {self.constant(buffer.dtype)})")
-        self.used.add(name)
-        return name
+    def name(self, memory: Memory) -> str:
+        if isinstance(memory, int | CallerMemory):
+            return f"x{memory if isinstance(memory, int) else memory.slot}"
+        return self.buffers.setdefault(memory, f"t{len(self.buffers)}")
 
-    def recycle(self, operand: Buffer, result: Buffer) -> None:
-        old, new = self.tensor(operand), self.tensor(result, allocate=False)
-        form = f"{self.sizes(result.layout.shape)}, {self.sizes(result.layout.strides)}"
-        self.lines += [f"{old} = [{old}]", f"{old}, {new} = take_over({old}, empty, {form})"]
+    def form(self, buffer: Buffer) -> str:
+        return f"{self.sizes(buffer.layout.shape)}, {self.sizes(buffer.layout.strides)}"
+
+    def allocate(self, buffer: Buffer) -> None:
+        self.lines.append(f"{self.name(buffer)} = empty({self.form(buffer)}, {self.constant(buffer.dtype)})")
+
+    def tensor(self, buffer: Buffer) -> str:
+        if not isinstance(buffer, CallerMemory) and buffer not in self.buffers:
+            self.allocate(buffer)  # It has no elements, so no step has made it.
+        return self.name(buffer)
 
     def view(self, view: View, detach: bool = False) -> str:
         name, layout, whole = self.tensor(view.buffer), view.layout, view.buffer.layout
@@ -124,69 +124,70 @@ class _Writer:
                 return self.converted.setdefault(code, f"n{len(self.converted)}")
         return repr(operand) if type(operand) is int else self.constant(operand)
 
-    def call(self, function: str, operands: Iterable[Any], results: Sequence[Buffer] = ()) -> None:
+    def step(self, step: Step, function: str) -> None:
+        for buffer in step.allocates:
+            self.allocate(buffer)
+        if step.donation:
+            old, new = map(self.name, step.donation)
+            self.lines += [
+                f"{old} = [{old}]",
+                f"{old}, {new} = take_over({old}, empty, {self.form(step.donation[1])})",
+            ]
+        work = step.work
+        operands, results = (work.arguments, work.results) if isinstance(work, Call) else (work.operands, ())
         code = f"{function}({', '.join([self.operand(operand) for operand in operands])})"
-        targets = "".join(f"{self.tensor(result, allocate=False)}, " for result in results)
-        self.finish(f"{targets}= {code}" if targets else code)
+        targets = "".join(f"{self.name(result)}, " for result in results)
+        self.lines.append(f"{targets}= {code}" if targets else code)
 
-    def finish(self, statement: str) -> None:
-        self.steps.append(([*self.lines, statement], self.used))
-        self.lines, self.used = [], set()
-
-    def body(self, inputs: Sequence[str]) -> list[str]:
-        """Each tensor is let go after the last step that uses it, unless nothing is allocated after that."""
-        last = dict.fromkeys(inputs, -1)
-        last |= {name: number for number, (_, used) in enumerate(self.steps) for name in sorted(used)}
-        dying: dict[int, list[str]] = {}
-        for name, number in last.items():
-            dying.setdefault(number, []).append(name)
-        lines = []
-        for number, (statements, _) in enumerate(self.steps):
-            if number - 1 in dying and number < len(self.steps) - 1:
-                lines.append(f"del {', '.join(dying[number - 1])}")
-            lines += statements
-        return lines
+    def free(self, memories: Sequence[Memory]) -> None:
+        if memories:
+            self.lines.append(f"del {', '.join(map(self.name, memories))}")
 
 
-def generate(graph: Graph, steps: Sequence[Loaded | Call], signature: Signature, runtime: Runtime) -> Bind:
+def launcher_for(
+    executable: Executable,
+    kernels: Mapping[Launch, LoadedKernel],
+    runtime: Runtime,
+    watch: Watch | None = None,
+) -> Bind:
     writer = _Writer(runtime)
-    calls = sum(isinstance(step, Call) for step in steps)
-    heirs = recycling.heirs(graph, steps)
-    for number, step in enumerate(steps):
-        if number in heirs:
-            writer.recycle(*heirs[number])
-        if isinstance(step, Call):
-            writer.call(writer.constant(step.function), step.arguments, step.results)
-            continue
-        for launch, kernel in step:
-            function = writer.once(f"{writer.constant(kernel)}.bind({launch.blocks})")
-            writer.call(function, launch.operands)
+    dead: Sequence[Memory] = executable.unused
+    for step in executable.steps:
+        work = step.work
+        if isinstance(work, Call):
+            kernel, function = None, writer.constant(work.function)
+        else:
+            kernel = kernels[work]
+            function = writer.once(f"{writer.constant(kernel)}.bind({work.blocks})")
+        if watch:
+            function = writer.once(f"{writer.constant(functools.partial(watch, step, kernel))}({function})")
+        writer.free(dead)  # What the last step leaves goes with the call.
+        writer.step(step, function)
+        dead = step.frees
     check_flag = "if flag[0]: raise_index_error(flag)"
     if runtime.device.type == "cpu":  # The kernels have finished, so this very call can raise.
         writer.lines.append(check_flag)
-    writer.finish(f"return [{', '.join([writer.view(view, detach=True) for view in graph.outputs])}]")
+    results = [writer.view(view, detach=True) for view in executable.outputs]
+    body = [*writer.lines, f"return [{', '.join(results)}]"]
 
-    inputs = [f"x{slot}" for slot in range(len(signature.arguments))]
     start = [
         check_flag,
-        f"[{', '.join(inputs)}] = inputs",
+        f"[{', '.join(map(writer.name, range(executable.inputs)))}] = inputs",
         "if consume: inputs.clear()",
         *(f"{name} = {code}" for code, name in writer.converted.items()),
     ]
-    if graph.draws:
-        start.append(f"seed, offset, seed_tensor = next_state(device, {graph.draws})")
-    if written := sorted({effect.slot for effect in graph.effects if isinstance(effect, Write)}):
-        start.append(f"increment_version([{', '.join(f'x{slot}' for slot in written)}])")
-    body = writer.body(inputs)
-    if calls:
+    if executable.draws:
+        start.append(f"seed, offset, seed_tensor = next_state(device, {executable.draws})")
+    if executable.written:
+        start.append(f"increment_version([{', '.join(map(writer.name, executable.written))}])")
+    if calls := len(executable.steps) - len(executable.launches):
         start += [f"counts.library_calls += {calls}", "with no_grad(), without_autocast():"]
         body = [f"    {line}" for line in body]
     lines = [
         "def bind(inputs, shapes, strides):",
-        *(f"    {name} = {code}" for name, code in signature.definitions.items()),
-        *(f"    if not {condition}: return None" for condition in signature.guards.conditions),
-        f"    return launcher({', '.join(writer.bound)})",
-        f"def launcher({', '.join(writer.bound.values())}):",
+        *(f"    {name} = {code}" for name, code in executable.symbols),
+        *(f"    if not {condition}: return None" for condition in executable.guards),
+        *(f"    {name} = {code}" for code, name in writer.bound.items()),
         "    def run(inputs, consume):",
         *(f"        {line}" for line in (*start, *body)),
         "    return run",

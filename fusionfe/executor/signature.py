@@ -16,9 +16,6 @@ from fusionfe.ir.sizes import Guards, Size
 from fusionfe.records.program import Program, Ref
 from fusionfe.records.table import VIEWS
 
-LITERAL_SHAPES = 3
-"""So many shapes of a program get kernels with literal sizes. Later ones share kernels that take sizes."""
-
 _SHORT_ROW = 64  # Shorter rows, such as an image's, cannot be peeled, so vectors of 2 and 4 matter to them.
 
 Overlaps = tuple[tuple[int, int, int], ...]
@@ -102,7 +99,12 @@ class Signature:
     """Guards are Python over the lists `inputs`, `shapes` and `strides`, and the symbols of `definitions`."""
 
     def __init__(
-        self, inputs: Sequence[Any], device: torch.device, overlaps: Overlaps, history: History
+        self,
+        inputs: Sequence[Any],
+        device: torch.device,
+        overlaps: Overlaps,
+        history: History,
+        literal_shapes: int = 0,
     ) -> None:
         self.guards = Guards()
         self.definitions: dict[str, str] = {}
@@ -110,7 +112,7 @@ class Signature:
         self.numbers: set[int] = set()  # slots whose values the guards look at
         # No tensors: cycles in the compiler would keep them alive until the garbage collector runs.
         self._scalars = {slot: x for slot, x in enumerate(inputs) if not isinstance(x, torch.Tensor)}
-        self._history = history
+        self._history, self._literal_shapes = history, literal_shapes
         self._symbols: dict[tuple[int | None, ...], Size] = {}
 
         tensors = {slot: x for slot, x in enumerate(inputs) if in_memory(x, device)}
@@ -150,7 +152,7 @@ class Signature:
         self.seen[code] = value
         past = tuple(seen.get(code) for seen in self._history)
         size: Size = value
-        if value > 1 and len(past) >= LITERAL_SHAPES and any(old != value for old in past):
+        if value > 1 and len(past) >= self._literal_shapes and any(old != value for old in past):
             if (*past, value) not in self._symbols:
                 factor = math.gcd(8, value)
                 if not is_pitch or (factor < 8 and value >= _SHORT_ROW):

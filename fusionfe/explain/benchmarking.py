@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from fusionfe.executor.dispatch import Executor
-from fusionfe.executor.pipeline import wrapped
+from fusionfe.executor.executable import Step
 from fusionfe.explain import markup, timing, words
 from fusionfe.explain.report import Report, explain
+from fusionfe.options import DEFAULT, CompilerOptions
 from fusionfe.records.inputs import check_inputs, copies_of
 from fusionfe.records.program import Program
 from fusionfe.reference.evaluator import run_reference
@@ -106,18 +107,17 @@ class Benchmark(markup.Display):
         return markup.line(self._headline(), "title") + table
 
 
-def _step_times(program: Program, inputs: Sequence[Any], repeats: int) -> list[list[float]]:
+def _step_times(
+    program: Program, inputs: Sequence[Any], repeats: int, options: CompilerOptions
+) -> list[list[float]]:
     """The time of each launch or call of each segment."""
     stopwatches: dict[int, list[timing.Stopwatch]] = {}
 
-    def timed(segment: int, function: Callable[..., Any]) -> Callable[..., Any]:
-        stopwatches.setdefault(segment, []).append(stopwatch := timing.Stopwatch())
+    def watch(step: Step, _: object, function: Callable[..., Any]) -> Callable[..., Any]:
+        stopwatches.setdefault(step.segment, []).append(stopwatch := timing.Stopwatch())
         return stopwatch.timed(function)
 
-    def watch(steps: list[Any]) -> list[Any]:
-        return [wrapped(step, functools.partial(timed, number)) for number, step in enumerate(steps)]
-
-    _time(functools.partial(Executor(program, watch=watch).run, inputs, "cuda"), repeats)
+    _time(functools.partial(Executor(program, options, watch).run, inputs, "cuda"), repeats)
     return [[each.median_us(repeats) for each in stopwatches[number]] for number in sorted(stopwatches)]
 
 
@@ -132,26 +132,31 @@ def _measure(
     device: torch.device,
     eager: Callable[..., object] | None,
     repeats: int,
+    options: CompilerOptions,
 ) -> tuple[list[list[float]], float, float]:
     inputs = copies_of(inputs)
-    ours = functools.partial(Executor(program).run, inputs, "cuda")
+    ours = functools.partial(Executor(program, options).run, inputs, "cuda")
     theirs = functools.partial(eager, *inputs) if eager else lambda: run_reference(program, inputs, device)
-    return _step_times(program, inputs, repeats), _time(ours, repeats), _time(theirs, repeats)
+    return _step_times(program, inputs, repeats, options), _time(ours, repeats), _time(theirs, repeats)
 
 
 def benchmark(
-    program: Program, inputs: Sequence[Any], eager: Callable[..., object] | None, repeats: int
+    program: Program,
+    inputs: Sequence[Any],
+    eager: Callable[..., object] | None,
+    repeats: int,
+    options: CompilerOptions = DEFAULT,
 ) -> Benchmark:
     """As `FusionDefinition.benchmark`."""
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, got {repeats}")
-    device, report = check_inputs(program, inputs), explain(program, inputs)
+    device, report = check_inputs(program, inputs), explain(program, inputs, None, options)
     names = [[kernel.name for kernel in segment.kernels] or [segment.name] for segment in report.segments]
     times: list[list[Any]] = [[None] * len(each) for each in names]
     us = eager_us = None
     if device.type == "cuda":
         with torch.cuda.device(device), torch.random.fork_rng([device]):
-            times, us, eager_us = _measure(program, inputs, device, eager, repeats)
+            times, us, eager_us = _measure(program, inputs, device, eager, repeats, options)
     steps = (
         StepTime(segment.number, name, segment.nbytes * (place == 0), segment.floor_us * (place == 0), time)
         for segment in report.segments

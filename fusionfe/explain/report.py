@@ -6,12 +6,12 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from html import escape
 from typing import Any
 
-from fusionfe.executor.emit import Launch
-from fusionfe.executor.kernels import candidates
-from fusionfe.executor.nest import Bundle, traffic
-from fusionfe.executor.pipeline import segmented
+from fusionfe.executor.codegen import Launch
+from fusionfe.executor.executable import Executable
+from fusionfe.executor.pipeline import plan_program
 from fusionfe.executor.runtime import Target, cuda_runtime, target_named
 from fusionfe.executor.segment import Segment
 from fusionfe.executor.segment.hazards import Step, writes
@@ -21,8 +21,11 @@ from fusionfe.explain.drawing import Box, draw
 from fusionfe.explain.flow import boxes_of
 from fusionfe.explain.origins import segments_of_records
 from fusionfe.explain.segments import KernelReport, SegmentReport, compile_together
+from fusionfe.explain.stages import format_stages
 from fusionfe.ir.graph import Call, CallerMemory, Graph
 from fusionfe.ir.layout import Buffer
+from fusionfe.ir.nest import HorizontalFusion, traffic
+from fusionfe.options import DEFAULT, CompilerOptions
 from fusionfe.records.inputs import check_inputs
 from fusionfe.records.printing import format_program
 from fusionfe.records.program import Program
@@ -31,6 +34,7 @@ from fusionfe.records.shapes import Shapes
 _MOST_OPS_AT_ONCE = 60  # A larger program is drawn as its segments, each with a picture of its own ops.
 _MOST_OPEN = 4
 _MOST_NAMED = 8
+_MOST_STAGE_LINES = 400
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -44,6 +48,12 @@ class Report(markup.Display):
     floor_bytes: int
     """Each input read once and each output written once, which no way of running the program avoids."""
     _find_ops: Callable[[], dict[int, Box]]
+    _format_stages: Callable[[], dict[str, str]]
+
+    @functools.cached_property
+    def stages(self) -> dict[str, str]:
+        """The program's text in each stage of the compiler, in order."""
+        return self._format_stages()
 
     @property
     def kernels(self) -> list[KernelReport]:
@@ -125,7 +135,21 @@ class Report(markup.Display):
             for s in self.segments
         ]
         picture = draw(self._ops if is_small else {s.number: self._outline(s) for s in self.segments})
-        return markup.figures(self._figures()) + markup.box("panes", picture, markup.box("pane", *cards))
+        panes = markup.box("panes", picture, markup.box("pane", *cards))
+        return markup.figures(self._figures()) + panes + self._stages_html()
+
+    def _stages_html(self) -> str:
+        """The CUDA text is on the segments' cards."""
+        folds = []
+        for name, text in self.stages.items():
+            lines = text.splitlines()
+            if len(lines) > _MOST_STAGE_LINES:
+                lines[_MOST_STAGE_LINES:] = [
+                    f"... and {len(lines) - _MOST_STAGE_LINES:,} more lines in report.stages"
+                ]
+            if name != "CUDA" and text:
+                folds.append(markup.fold(name, f"<pre>{escape(chr(10).join(lines))}</pre>"))
+        return markup.fold("Stages", "".join(folds))
 
     def _outline(self, segment: SegmentReport) -> Box:
         members = self._members[segment.number].values()
@@ -161,18 +185,18 @@ def _kernel_report(launch: Launch) -> KernelReport:
     kernel = launch.kernel
     return KernelReport(
         kernel.name,
-        launch.description,
+        launch.function.comment,
         int(launch.blocks),
         kernel.threads,
         kernel.cluster,
         kernel.cooperative,
         kernel.shared_bytes,
-        launch.geometries[0].target.arch,
+        launch.geometries[0].options.target.arch,
         kernel.source,
     )
 
 
-def _bytes_moved(step: Step | Bundle) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+def _bytes_moved(step: Step | HorizontalFusion) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
     """Read, and written."""
     if not isinstance(step, Call):
         return step.reads, {store.buffer: traffic(store) for store in step.stores}
@@ -182,12 +206,18 @@ def _bytes_moved(step: Step | Bundle) -> tuple[dict[Buffer, int], dict[Buffer, i
     return read, {buffer: buffer.nbytes for buffer in step.results}
 
 
-def _describe(graph: Graph, segments: Sequence[Segment], target: Target) -> tuple[list[SegmentReport], int]:
+def _describe(
+    graph: Graph, segments: Sequence[Segment], executable: Executable, target: Target
+) -> tuple[list[SegmentReport], int]:
     """The segments' reports, and the floor."""
     returned = {view.buffer for view in graph.outputs}
     makers = {buffer: number for number, segment in enumerate(segments) for buffer in writes(segment.step)}
     floor: dict[object, int] = {}
     reports = []
+    kernels: list[list[KernelReport]] = [[] for _ in segments]
+    for launch in executable.steps:
+        if isinstance(launch.work, Launch):
+            kernels[launch.segment].append(_kernel_report(launch.work))
     for number, segment in enumerate(segments):
         step, passed = segment.step, 0
         read, written = _bytes_moved(step)
@@ -204,7 +234,7 @@ def _describe(graph: Graph, segments: Sequence[Segment], target: Target) -> tupl
         reports.append(
             SegmentReport(
                 number,
-                () if isinstance(step, Call) else tuple(map(_kernel_report, next(candidates(step, target)))),
+                tuple(kernels[number]),
                 step.name if isinstance(step, Call) else None,
                 nbytes,
                 passed,
@@ -216,21 +246,35 @@ def _describe(graph: Graph, segments: Sequence[Segment], target: Target) -> tupl
     return reports, sum(floor.values())
 
 
-def explain(program: Program, inputs: Sequence[Any], target: str | Target | None = None) -> Report:
+def explain(
+    program: Program,
+    inputs: Sequence[Any],
+    target: str | Target | None = None,
+    options: CompilerOptions = DEFAULT,
+) -> Report:
     """The report is for kernels with literal sizes, which the first shapes of a program get."""
     device = check_inputs(program, inputs)
     if target is None:
-        target = cuda_runtime(device.index).target if device.type == "cuda" else "h100"
-    if isinstance(target, str):
-        target = target_named(target)
+        target = cuda_runtime(device.index).current_target() if device.type == "cuda" else "h100"
+    options = options.resolved(target_named(target) if isinstance(target, str) else target)
+    target = options.target
     find_overlaps = overlap_finder(inputs, device, written_slots(program))
-    signature = Signature(inputs, device, find_overlaps(inputs) if find_overlaps else (), [])
-    graph, segments = segmented(program, signature, target)
-    reports, floor = _describe(graph, segments, target)
+    signature = Signature(
+        inputs, device, find_overlaps(inputs) if find_overlaps else (), [], options.literal_shapes
+    )
+    graph, segments, executable = plan_program(program, signature, options)
+    reports, floor = _describe(graph, segments, executable, target)
     input_shapes = [getattr(x, "shape", ()) for x in inputs]
 
     def find_ops() -> dict[int, Box]:
         shapes = Shapes(program, input_shapes.__getitem__, signature.number)
         return boxes_of(program, shapes.of, segments_of_records(program, graph, segments))
 
-    return Report(target.name, target.bandwidth, tuple(reports), floor, find_ops)
+    return Report(
+        target.name,
+        target.bandwidth,
+        tuple(reports),
+        floor,
+        find_ops,
+        functools.partial(format_stages, program, graph, executable),
+    )

@@ -11,11 +11,11 @@ from fusionfe.ir.graph import Formula, Map, Node, Part, Reduce, Reindex
 from fusionfe.ir.index import ZERO, Index, at, dimensions, flatten, offset, open_conditions, unflatten
 from fusionfe.ir.layout import Layout
 from fusionfe.ir.sizes import Shape, Size, product, same_shape
-from fusionfe.records.dtypes import Number, compute_dtype, extremes
+from fusionfe.records.dtypes import Number, compute_dtype
+from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 _MOST_JOINED = 16  # Longer cats become cats of cats, so that no kernel tests hundreds of conditions.
 _MOST_UNROLLED = 3  # From four elements on, a reduction can load them as a pack.
-_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -170,33 +170,31 @@ def drawn(name: str, dtype: torch.dtype, shape: Shape, seed: Expr, counter: Expr
     return Formula(dtype, shape, Op(dtype, name, (seed, counter, Position(torch.int64, flat))))
 
 
-def _unrolled(kind: str, node: Node, dims: tuple[int, ...], shape: Shape) -> Node:
+def _unrolled(combine: str, node: Node, dims: tuple[int, ...], shape: Shape) -> Node:
     """A reduction as element-wise ops, which fuse with anything."""
-    terms = [constant(0, node.dtype)] if kind == "sum" else []  # A sum of -0.0 is 0.0.
+    terms = [constant(0, node.dtype)] if combine == "add" else []  # A sum of -0.0 is 0.0.
     for point in itertools.product(*(range(int(node.shape[dim])) for dim in dims)):
         fixed, kept = dict(zip(dims, point)), iter(own_index(shape))
         index = [ZERO + fixed[dim] if dim in fixed else next(kept) for dim in range(len(node.shape))]
         terms.append(reindex(node, shape, index))
-    return functools.reduce(functools.partial(apply, _COMBINERS[kind]), terms)
+    return functools.reduce(functools.partial(apply, combine), terms)
 
 
 def reduced(kind: str, node: Node, dims: tuple[int, ...], name: str = "value") -> Node:
     """The field `name` of a reduction, without `dims`."""
     shape = tuple(size for dim, size in enumerate(node.shape) if dim not in dims)
-    count = product(node.shape[dim] for dim in dims)
+    facts, count = REDUCTION_KINDS[kind], product(node.shape[dim] for dim in dims)
     dtype = torch.int64 if name == "index" else node.dtype
     if count == 0 or product(shape) == 0 or (count == 1 and name == "index"):
-        identity = {"prod": 1, "moments": torch.nan if name == "mean" else 0}.get(kind, 0)
-        value = extremes(dtype)[kind == "min"] if kind in ("max", "min") else identity
-        return Formula(dtype, shape, literal(value, dtype))
+        return Formula(dtype, shape, literal(facts.identity(dtype) if name == facts.fields[0] else 0, dtype))
     if count == 1:
         kept = iter(own_index(shape))
         element = reindex(
             node, shape, [ZERO if dim in dims else next(kept) for dim in range(len(node.shape))]
         )
         return apply("sub", element, element) if name == "squares" else element
-    if isinstance(count, int) and count <= _MOST_UNROLLED and kind in _COMBINERS and dtype.is_floating_point:
-        return _unrolled(kind, node, dims, shape)
+    if isinstance(count, int) and count <= _MOST_UNROLLED and facts.combine and dtype.is_floating_point:
+        return _unrolled(facts.combine, node, dims, shape)
     inputs: tuple[Node, ...] = (node,)
     if name == "index":
         index = own_index(node.shape)

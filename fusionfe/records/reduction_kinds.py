@@ -12,10 +12,15 @@ from fusionfe.records.dtypes import Number, extremes
 @dataclass(frozen=True, eq=False)
 class ReductionKind:
     name: str
-    fields: tuple[str, ...]  # of the state, in which partial results are kept
+    struct: str  # the state in reduce.cuh, in which partial results are kept
+    fields: tuple[str, ...]  # of that
     identity: Callable[[torch.dtype], Number]  # the first field, given no elements
     combine: str | None = None  # the element-wise op that joins two states, if one does
     selects: bool = False  # It picks an element. So it is exact in any order, and the dtype must be ordered.
+
+    def word_bytes(self, dtype: torch.dtype) -> int:
+        """Of the widest field, and at least a 32-bit word."""
+        return max(dtype.itemsize, 8 if "index" in self.fields else 4)
 
 
 def _least(dtype: torch.dtype) -> Number:
@@ -26,12 +31,14 @@ def _greatest(dtype: torch.dtype) -> Number:
     return extremes(dtype)[1]
 
 
-SUM = ReductionKind("sum", ("value",), lambda dtype: 0, "add")
-PROD = ReductionKind("prod", ("value",), lambda dtype: 1, "mul")
-MAX = ReductionKind("max", ("value",), _least, "maximum", selects=True)
-MIN = ReductionKind("min", ("value",), _greatest, "minimum", selects=True)
-ARGMAX = ReductionKind("argmax", ("value", "index"), _least, selects=True)
-ARGMIN = ReductionKind("argmin", ("value", "index"), _greatest, selects=True)
-WELFORD = ReductionKind("moments", ("mean", "squares", "count"), lambda dtype: math.nan)
+SUM = ReductionKind("sum", "Sum", ("value",), lambda dtype: 0, "add")
+PROD = ReductionKind("prod", "Product", ("value",), lambda dtype: 1, "mul")
+MAX = ReductionKind("max", "Max", ("value",), _least, "maximum", selects=True)
+MIN = ReductionKind("min", "Min", ("value",), _greatest, "minimum", selects=True)
+ARGMAX = ReductionKind("argmax", "ArgMax", ("value", "index"), _least, selects=True)
+ARGMIN = ReductionKind("argmin", "ArgMin", ("value", "index"), _greatest, selects=True)
+WELFORD = ReductionKind("welford", "Welford", ("mean", "squares", "count"), lambda dtype: math.nan)
+# The greatest element and the sum of the exponentials relative to it. Only the scheduler makes these.
+SOFTMAX = ReductionKind("softmax", "MaxAndSumExp", ("maximum", "scaled"), _least)
 
-REDUCTION_KINDS = {kind.name: kind for kind in (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN, WELFORD)}
+REDUCTION_KINDS = {kind.name: kind for kind in (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN, WELFORD, SOFTMAX)}

@@ -17,6 +17,7 @@ import fusionfe
 from fusionfe import DataType, FusionDefinition
 from fusionfe.executor.dispatch import Executor
 from fusionfe.executor.runtime import emulator_available
+from fusionfe.options import CompilerOptions
 
 aten = torch.ops.aten
 needs_emulator = pytest.mark.skipif(not emulator_available(), reason="needs a C++ compiler")
@@ -196,6 +197,7 @@ def test_consumed_inputs_are_freed_after_their_last_use(device):
         gc.enable()
 
 
+DONATING = CompilerOptions(smallest_donation=0)
 KEEPERS = {
     "nobody": lambda x: None,
     "the tensor": lambda x: x,
@@ -206,17 +208,16 @@ KEEPERS = {
 
 @pytest.mark.parametrize("keeper", KEEPERS)
 @pytest.mark.parametrize("flipped", [False, True])
-def test_a_result_takes_over_only_memory_that_nobody_else_has(backend, device, monkeypatch, keeper, flipped):
+def test_a_result_takes_over_only_memory_that_nobody_else_has(backend, device, keeper, flipped):
     if backend == "reference":
         pytest.skip("the reference evaluator allocates as ATen does")
-    monkeypatch.setattr("fusionfe.executor.recycling._SMALLEST", 0)
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1], True)
         fd.add_output(x + (fd.ops.flip(x, [0]) if flipped else 999.0))
     before = torch.arange(1000.0, device=device)
     inputs = [before.clone()]
     address, kept = inputs[0].data_ptr(), KEEPERS[keeper](inputs[0])
-    (result,) = Executor(fd.program).run(inputs, consume=True)
+    (result,) = Executor(fd.program, DONATING).run(inputs, consume=True)
     assert torch.equal(result, before + (before.flip(0) if flipped else 999))
     assert (result.data_ptr() == address) == (kept is None and not flipped)
     if kept is not None:
@@ -224,8 +225,7 @@ def test_a_result_takes_over_only_memory_that_nobody_else_has(backend, device, m
         assert torch.equal(before.new_empty(0).set_(storage), before)
 
 
-def test_a_result_takes_over_only_an_operand_that_it_waits_for(device, monkeypatch):
-    monkeypatch.setattr("fusionfe.executor.recycling._SMALLEST", 0)
+def test_a_result_takes_over_only_an_operand_that_it_waits_for(device):
     with FusionDefinition() as fd:
         x, y = fd.define_tensor([-1], True), fd.define_tensor([-1], True)
         fd.add_output(y * 2)
@@ -233,7 +233,7 @@ def test_a_result_takes_over_only_an_operand_that_it_waits_for(device, monkeypat
     y = torch.arange(1000.0, device=device)
     inputs = [y + 1, y]
     address = inputs[0].data_ptr()
-    doubled, total = Executor(fd.program).run(inputs, consume=True)
+    doubled, total = Executor(fd.program, DONATING).run(inputs, consume=True)
     assert torch.equal(doubled, 2 * y) and torch.equal(total, 2 * y + 1)
     assert doubled.data_ptr() != address
 

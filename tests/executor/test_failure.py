@@ -6,16 +6,15 @@ import pytest
 import torch
 
 from fusionfe import FusionDefinition, InternalError
-from fusionfe.executor import pipeline
-from fusionfe.executor.dispatch import executor_for
-from fusionfe.executor.emit.text import Text
+from fusionfe.executor import dispatch, pipeline
+from fusionfe.executor.codegen.cuda import _Renderer
 from fusionfe.executor.runtime import emulator_available
 
 pytestmark = pytest.mark.skipif(not emulator_available(), reason="needs a C++ compiler")
 
 
 def definition(length=1):
-    executor_for.cache_clear()
+    dispatch._default_executor.cache_clear()
     with FusionDefinition() as fd:
         x, y, scale = fd.define_tensor([-1]), fd.define_tensor([-1]), fd.define_scalar()
         for _ in range(length):
@@ -29,8 +28,8 @@ def break_a_pass(patch):
 
 
 def _edit_source(patch, old, new):
-    source = Text.source
-    patch.setattr(Text, "source", lambda *args: source(*args).replace(old, new))
+    source = _Renderer.source
+    patch.setattr(_Renderer, "source", lambda *args: source(*args).replace(old, new))
 
 
 def break_the_source(patch):
@@ -38,7 +37,7 @@ def break_the_source(patch):
 
 
 def break_the_kernel(patch):
-    _edit_source(patch, "= threadIdx.x;", "= threadIdx.x - 99;")
+    _edit_source(patch, "= threadIdx.x,", "= threadIdx.x - 99,")
 
 
 @pytest.mark.parametrize("damage", [break_a_pass, break_the_source, break_the_kernel])

@@ -7,9 +7,9 @@ import torch
 
 from fusionfe import FusionDefinition
 from fusionfe.executor.dispatch import Executor
-from fusionfe.executor.kernels import forcing
-from fusionfe.executor.plan.plan import Plan
 from fusionfe.executor.runtime import cuda, cuda_runtime, module_cache
+from fusionfe.options import DEFAULT
+from tests.executor.forcing import forcing, rows
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -28,28 +28,27 @@ def capture(call, warm=True):
     return graph, outputs
 
 
-def centred(x):
+def centred(x, options=DEFAULT):
     with FusionDefinition() as fd:
         t = fd.from_pytorch(x)
         fd.add_output(t - fd.ops.max(t, [1], keepdim=True))
-    return Executor(fd.program)
+    return Executor(fd.program, options)
 
 
-PLANS = {
-    "block": Plan(False, 4, 256),
-    "cluster": Plan(False, 4, 256, split=4, cluster=True, in_shared=8),
-    "cooperative": Plan(False, 4, 256, split=4, in_shared=8),
+SCHEDULES = {
+    "block": rows(4, 256),
+    "cluster": rows(4, 256, split=4, cluster=True, shared=8),
+    "cooperative": rows(4, 256, split=4, shared=8),
 }
 
 
-@pytest.mark.parametrize("kind", PLANS)
+@pytest.mark.parametrize("kind", SCHEDULES)
 def test_replays_see_new_data(kind):
     if kind == "cluster" and cuda_runtime(0).target.max_cluster == 1:
         pytest.skip("needs clusters")
     x = torch.randn(4, 16384, device="cuda")
-    executor = centred(x)
-    with forcing(lambda work, default: PLANS[kind]):
-        graph, (y,) = capture(lambda: executor.run([x]))
+    executor = centred(x, forcing(SCHEDULES[kind]))
+    graph, (y,) = capture(lambda: executor.run([x]))
     for _ in range(3):
         x.normal_()
         graph.replay()
@@ -102,8 +101,8 @@ def test_a_graph_outlives_the_caches(monkeypatch):
     monkeypatch.setattr(cuda, "UNLOAD_BATCH", 1)
     x = torch.randn(5, 520, device="cuda")
     graph, (y,) = capture(lambda: centred(x).run([x]))
-    for rows in (2, 3, 4):
-        centred(x).run([x[:rows]])
+    for count in (2, 3, 4):
+        centred(x).run([x[:count]])
         gc.collect()
     graph.replay()
     assert torch.equal(y, x - x.amax(1, keepdim=True))

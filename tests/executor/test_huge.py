@@ -1,26 +1,26 @@
-"""Each kind of plan on more than 2^31 elements. A small tensor is repeated, so its results are the oracle."""
+"""Each kind of schedule on more than 2^31 elements. A small tensor is repeated, so its results are the oracle."""
 
 import pytest
 import torch
 
-from tests.executor import test_plans as plans
-from tests.executor.test_plans import BF16, rand, recorded
+from tests.executor import test_schedules as cases
+from tests.executor.test_schedules import BF16, rand, recorded
 
-# Words of the plan, a definition, and small inputs. Those with as many rows as the first are repeated.
+# Words of the schedule, a definition, and small inputs. Those with as many rows as the first are repeated.
 CASES = [
-    ("Element-wise", plans.scale_and_shift, lambda: [rand(7, 328), rand(328), rand(7, 1)]),
-    ("peeled", plans.scale_and_shift, lambda: [rand(7, 2051), rand(2051), rand(7, 1)]),
-    ("Column stripes", plans.scale_and_shift, lambda: [rand(75, 40), torch.rand(40), torch.rand(40)]),
-    ("transpose", plans.add_transposed, lambda: [rand(3, 72, 88), rand(3, 88, 72)]),
-    ("in registers", plans.softmax, lambda: [rand(37, 72)]),
-    ("peeled", plans.layer_norm, lambda: [rand(5, 4099), rand(4099)]),
-    ("in shared", plans.softmax, lambda: [rand(3, 100_000)]),
-    ("the grid", plans.softmax, lambda: [rand(3, 3_000_000)]),
-    ("streamed", plans.sum_and_argmax(1), lambda: [rand(3, 9001)]),
-    ("Column stripes", plans.sum_and_argmax(0), lambda: [rand(301, 88)]),
-    ("Rows", plans.batch_norm, lambda: plans.norm_inputs(9, 3, 96, 96)),
-    ("Column stripes", plans.batch_norm, lambda: plans.norm_inputs(9, 64, 9, 9, channels_last=True)),
-    ("Rows and columns", plans.norm_backward, lambda: plans.backward_inputs(37, 488)),
+    ("Element-wise", cases.scale_and_shift, lambda: [rand(7, 328), rand(328), rand(7, 1)]),
+    ("peeled", cases.scale_and_shift, lambda: [rand(7, 2051), rand(2051), rand(7, 1)]),
+    ("Column stripes", cases.scale_and_shift, lambda: [rand(75, 40), torch.rand(40), torch.rand(40)]),
+    ("transpose", cases.add_transposed, lambda: [rand(3, 72, 88), rand(3, 88, 72)]),
+    ("in registers", cases.softmax, lambda: [rand(37, 72)]),
+    ("peeled", cases.layer_norm, lambda: [rand(5, 4099), rand(4099)]),
+    ("in shared", cases.softmax, lambda: [rand(3, 100_000)]),
+    ("the grid", cases.softmax, lambda: [rand(3, 3_000_000)]),
+    ("streamed", cases.sum_and_argmax(1), lambda: [rand(3, 9001)]),
+    ("Column stripes", cases.sum_and_argmax(0), lambda: [rand(301, 88)]),
+    ("Rows", cases.batch_norm, lambda: cases.norm_inputs(9, 3, 96, 96)),
+    ("Column stripes", cases.batch_norm, lambda: cases.norm_inputs(9, 64, 9, 9, channels_last=True)),
+    ("Rows and columns", cases.norm_backward, lambda: cases.backward_inputs(37, 488)),
 ]
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fusionfe import DataType, FusionDefinition
+from fusionfe.options import CompilerOptions
 
 ROWS, WIDTH = 4096, 1024
 
@@ -12,12 +13,12 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def explained(define, *inputs):
+def explained(define, *inputs, **options):
     """`define(ops, *tensors)` returns the outputs."""
     with FusionDefinition() as fd:
         for output in define(fd.ops, *map(fd.from_pytorch, inputs)) or ():
             fd.add_output(output)
-    return fd.explain(inputs, "h100")
+    return fd.explain(inputs, "h100", options=CompilerOptions(**options))
 
 
 def reasons(report):
@@ -103,13 +104,7 @@ def test_halves_of_a_product_are_recomputed():
 CUTS = {
     "segment_set asks for a cut": lambda ops, x: [ops.exp(ops.segment_set(-x))],
     "one of them is a library call": lambda ops, x: [ops.cumsum(-x, 1)],
-    "only sums can run across the rows of another reduction": lambda ops, x: [
-        ops.max(x, 0),
-        ops.max(x, 1, True) * x,
-    ],
-    "a sum across rows would be needed before all rows are done": lambda ops, x: [
-        ops.sum(x * ops.sum(x, 0), 1)
-    ],
+    "they reduce over different axes": lambda ops, x: [ops.sum(x * ops.sum(x, 0), 1)],
     "another step must run between them": lambda ops, x: [x + ops.cumsum(-x, 1)],
 }
 
@@ -197,9 +192,14 @@ def test_a_total_over_normalised_rows_reads_them_once():
 
 
 @pytest.mark.parametrize("name", ["sum", "max"])
-def test_a_total_taken_row_by_row(device, check, fused, monkeypatch, name):
-    monkeypatch.setattr("fusionfe.executor.segment.inline.LAUNCH_BYTES", 0)
-    run = fused(lambda fd, x: fd.add_output(getattr(fd.ops, name)(softmax(fd.ops, x) * x, [1, 2])))
+def test_a_total_taken_row_by_row(device, check, name):
+    with FusionDefinition() as fd:
+        t = fd.define_tensor([-1, -1, -1])
+        fd.add_output(getattr(fd.ops, name)(softmax(fd.ops, t) * t, [1, 2]))
+
+    def run(x):
+        return fd.execute([x], options=CompilerOptions(launch_bytes=0))
+
     total = torch.sum if name == "sum" else torch.amax
     check(run, lambda x: total(x.softmax(2) * x, (1, 2)), lambda: torch.randn(3, 5, 40, device=device))
 
@@ -253,14 +253,13 @@ def test_a_bundle_keeps_reads_before_writes(device, check, fused):
     check(fused(define), eager, lambda: [torch.randn(shape, device=device) for shape in SIZES])
 
 
-def test_a_bundle_with_too_many_parameters_comes_apart(monkeypatch):
+def test_a_horizontal_fusion_with_too_many_parameters_comes_apart():
     def define(ops, *tensors):
         return [ops.exp(x) for x in tensors]
 
     inputs = [meta(100 + n) for n in range(4)]
     assert len(explained(define, *inputs).kernels) == 1
-    monkeypatch.setattr("fusionfe.executor.emit.kernel.MOST_PARAMETER_BYTES", 7 * 8)
-    assert len(explained(define, *inputs).kernels) == 4
+    assert len(explained(define, *inputs, most_parameter_bytes=7 * 8).kernels) == 4
 
 
 def test_a_long_cat_moves_its_pieces_at_most_twice():

@@ -39,6 +39,9 @@ class PlanningOnly:
         self.loads += 1
         return [self] * len(kernels)
 
+    def current_target(self):
+        return self.target
+
     def index_flag(self):
         return torch.zeros(1, dtype=torch.int32)
 
@@ -79,7 +82,7 @@ def test_only_the_sizes_that_vary_become_arguments(planner):
     executor = layer_norm()
     for inputs in unwritten_inputs([(rows, 768) for rows in range(4001, 4100)]):
         executor.run(inputs)
-    general = [source for source in planner.sources if " n0" in source]
+    general = [source for source in planner.sources if " size0" in source]
     assert len(planner.sources) - len(general) == 3
     assert len(general) == 1 and "768" in general[0]
 

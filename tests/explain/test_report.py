@@ -59,7 +59,7 @@ def mixed(fd, x, weight, peak):
     product = fd.ops.matmul(fd.ops.tanh(x), weight)
     centred = product - fd.ops.sum(product, [1], keepdim=True)
     fd.ops.exp(x)
-    fd.ops.copy_to(peak, fd.ops.max(centred, [0]))
+    fd.ops.copy_to(peak, fd.ops.argmax(centred, [0]))
     fd.add_output(fd.ops.permute(centred, [1, 0]))
     fd.add_output(weight)
 
@@ -70,13 +70,13 @@ def report():
 
 
 def test_each_op_is_found_in_its_segment(report):
-    assert [report.ops(n) for n in range(4)] == [["tanh"], ["matmul"], ["sum", "sub"], ["max", "copy_to"]]
+    assert [report.ops(n) for n in range(4)] == [["tanh"], ["matmul"], ["sum", "sub"], ["argmax", "copy_to"]]
     assert [segment.sources for segment in report.segments] == [(), (0,), (1,), (2,)]
 
 
 def test_an_op_that_is_computed_twice_is_in_both_segments():
     def define(fd, x):
-        fd.add_output(fd.ops.max(fd.ops.abs(x), [0]))
+        fd.add_output(fd.ops.argmax(fd.ops.abs(x), [0]))
         fd.add_output(fd.ops.segment_set(fd.ops.max(fd.ops.abs(x), [1])))
 
     report = explained(define, meta(ROWS, COLUMNS))
@@ -150,7 +150,7 @@ def test_500_ops_are_drawn_segment_by_segment():
 
     page = Page(explained(define, meta(64, 64), meta(64, 64))._repr_html_())
     assert page.count("svg") == 1 + 50
-    assert page.count("pre") == 1  # All the kernels have one source.
+    assert page.count("pre") == 1 + 6  # All the kernels have one source, and there are six other stages.
     assert not any("open" in attributes for _, attributes in page.tags)
 
 

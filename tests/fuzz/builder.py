@@ -201,5 +201,5 @@ class Builder:
 
     def case(self):
         lines = tuple(line.strip() for line in repr(self.fd).splitlines()[1:])
-        plans = self.rng.randrange(1, 10**6) if self.chance(0.75) else 0
-        return Case(lines, tuple(zip(*self.inputs)), plans, 3 if self.count > 4 else 1)
+        schedules = self.rng.randrange(1, 10**6) if self.chance(0.75) else 0
+        return Case(lines, tuple(zip(*self.inputs)), schedules, 3 if self.count > 4 else 1)

@@ -25,7 +25,7 @@ class Input(NamedTuple):
 class Case(NamedTuple):
     lines: tuple[str, ...]  # statements that record into `fd`
     calls: tuple[tuple, ...]  # each has an Input or a number for each input of the definition
-    plans: int  # seeds the choice of a device description and of plans; 0 leaves both alone
+    schedules: int  # seeds the choice of a device description and of schedules; 0 leaves both alone
     literal_shapes: int  # calls after which kernels take their sizes as arguments
 
     def definition(self):
@@ -46,7 +46,7 @@ class Case(NamedTuple):
                 "calls = (",
                 *(f"    {call!r}," for call in self.calls),
                 ")",
-                f"check(Case(lines, calls, {self.plans}, {self.literal_shapes}), {backend!r})\n",
+                f"check(Case(lines, calls, {self.schedules}, {self.literal_shapes}), {backend!r})\n",
             ]
         )
 

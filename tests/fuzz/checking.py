@@ -1,41 +1,32 @@
 """Runs a case on a backend, and compares all that a caller can see with the reference evaluator."""
 
+import functools
 import random
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import torch
 
-from fusionfe.executor import recycling, signature
+from fusionfe.executor import donation, signature
 from fusionfe.executor.dispatch import Executor, runtime_for
-from fusionfe.executor.emit import thread
-from fusionfe.executor.kernels import candidates, forcing
-from fusionfe.executor.plan.heuristics import plans
-from fusionfe.executor.plan.plan import Infeasible
-from fusionfe.executor.segment import bundles, inline, segmenter
+from fusionfe.executor.schedule.combine import Meeting
+from fusionfe.executor.segment import inline
+from fusionfe.options import CompilerOptions
 from fusionfe.records.program import RecordError
 from tests.fuzz.bounds import Bounded, distance
 from tests.fuzz.cases import Input, arguments
+from tests.fuzz.schedules import random_schedule
 
 
 def check(case, backend="emulator"):
-    """Raises if the backend is wrong. Otherwise returns counts of what was compared and which plans ran."""
+    """Raises if the backend is wrong. Otherwise returns counts of what was compared and what kernels ran."""
     device = torch.device("cuda", torch.cuda.current_device()) if backend == "cuda" else torch.device("cpu")
     program, seen = case.definition().program, Counter()
-    rng = random.Random(case.plans)
-    target = runtime_for(backend, device).target
-    if case.plans:
-        target = _smaller(target, rng)
-    is_wide = case.plans % 8 == 1  # Indices have 64 bits, as they do for huge tensors.
-    executor = Executor(program, target, watch=lambda steps: _counted(steps, seen))
-    with (
-        mock.patch.object(signature, "LITERAL_SHAPES", case.literal_shapes),
-        mock.patch.object(thread, "_INT_LIMIT", 0 if is_wide else thread._INT_LIMIT),
-        _as_if_large(rng, seen) if case.plans % 3 == 1 else nullcontext(),
-        forcing(lambda work, default: _choose(work, target, rng) if case.plans else None),
-    ):
+    options = _options(case, runtime_for(backend, device).target)
+    executor = Executor(program, options, functools.partial(_counted, seen))
+    with _counting(seen):
         for number, call in enumerate(case.calls):
             try:
                 _check_call(program, executor, call, backend, device, seen)
@@ -45,14 +36,33 @@ def check(case, backend="emulator"):
     return seen
 
 
-@contextmanager
-def _as_if_large(rng, seen):
-    """Lowers the size thresholds, so that small tensors are treated as large ones are."""
-    take_over, in_two_steps = recycling.take_over, inline._in_two_steps
+def _options(case, target):
+    options = CompilerOptions(verify=True, literal_shapes=case.literal_shapes)
+    if not case.schedules:
+        return options
+    rng = random.Random(case.schedules)
+    options = replace(options, planned_for=_smaller(target, rng), shared_gpu=case.schedules % 7 == 1)
+    if case.schedules % 8 == 1:  # Indices have 64 bits, as they do for huge tensors.
+        options = replace(options, int_limit=0)
+    if case.schedules % 3 == 1:  # Small tensors are treated as large ones are.
+        options = replace(
+            options,
+            smallest_donation=0,
+            shortest_row=2,
+            launch_bytes=rng.choice([16, 1024, options.launch_bytes]),
+            fewest_horizontal=2,
+            most_blocks=rng.choice([4, options.most_blocks]),
+        )
+    return replace(options, force=lambda nest, default: random_schedule(nest, options, rng))
 
-    def counting_heirs(*args):
+
+@contextmanager
+def _counting(seen):
+    take_over, in_two_steps = donation.take_over, inline._in_two_steps
+
+    def counting_donations(*args):
         operand, result = take_over(*args)
-        seen["recycled"] += operand.data_ptr() == result.data_ptr()
+        seen["donations"] += operand.data_ptr() == result.data_ptr()
         return operand, result
 
     def counting_steps(*args):
@@ -61,17 +71,14 @@ def _as_if_large(rng, seen):
         return nests
 
     with (
-        mock.patch.multiple(recycling, _SMALLEST=0, take_over=counting_heirs),
-        mock.patch.multiple(inline, LAUNCH_BYTES=0, _SHORTEST_ROW=2, _in_two_steps=counting_steps),
-        mock.patch.object(segmenter, "LAUNCH_BYTES", rng.choice([16, 1024, segmenter.LAUNCH_BYTES])),
-        mock.patch.object(bundles, "_FEWEST", 2),
-        mock.patch("fusionfe.executor.plan.geometry.MOST_BLOCKS", rng.choice([4, 2**31 - 1])),
+        mock.patch.object(donation, "take_over", counting_donations),
+        mock.patch.object(inline, "_in_two_steps", counting_steps),
     ):
         yield
 
 
 def _smaller(target, rng):
-    """A device that the real one can stand in for, on which small tensors need the plans of large ones."""
+    """A device that the real one can stand in for, on which small tensors are scheduled as large ones."""
     shared = min(rng.choice([4, 8, 16, 48]) << 10, target.shared_per_block)
     return replace(
         target,
@@ -82,58 +89,26 @@ def _smaller(target, rng):
     )
 
 
-def _varied(plan, work, target, rng):
-    changes = {
-        "vector": max(plan.vector // 2, 1),
-        "batch": rng.choice([1, 2, 4]),
-    }
-    if work.over and not work.sides:
-        changes |= {
-            "in_registers": rng.choice([0, 1, 3]),
-            "in_shared": rng.choice([0, 1, 2, 1024]),
-            "early": not plan.early,
-            "along": rng.choice([32, 64, 96]) if not plan.columns else max(plan.along // 2, 1),
-        }
-    plan = replace(plan, **{key: value for key, value in changes.items() if rng.random() < 0.3})
-    if work.over and not work.sides and rng.random() < 0.4:
-        across = plan.across if plan.columns else 1
-        plan = replace(plan, across=across, split=rng.choice([2, 4]), cluster=rng.random() < 0.5)
-    return plan
-
-
-def _choose(work, target, rng):
-    """Any of the work's plans, often with some choices changed, or None for the best."""
-    if rng.random() < 0.4 or (not work.over and rng.random() < 0.6):
-        return None
-    plan = rng.choice(list(plans(work, target)))
-    plan = _varied(plan, work, target, rng) if rng.random() < 0.7 else plan
-    try:
-        with forcing(lambda other, default: plan if other.nest.stores == work.nest.stores else None):
-            geometry = next(candidates(work.nest, target))[0].geometries[0]
-    except Infeasible:
-        return None
-    return None if geometry.cooperative and geometry.blocks > target.sms else plan
-
-
-def _counted(steps, seen):
-    launches = [launch for step in steps if isinstance(step, list) for launch, _ in step]
-    seen["bundles"] += sum(len(launch.geometries) > 1 for launch in launches)
-    for geometry in (geometry for launch in launches for geometry in launch.geometries):
+def _counted(seen, step, kernel, function):
+    geometries = step.work.geometries if kernel else ()
+    seen["horizontal fusions"] += len(geometries) > 1
+    for geometry in geometries:
+        combines = [combine for _, combine in geometry.combines]
         features = {
             "kernels": True,
-            "peeled": geometry.peel is not None,
-            "clusters": geometry.cluster > 1,
-            "split sums": geometry.on_grid,
-            "grid barriers": geometry.cooperative,
-            "columns": geometry.space.columns,
-            "folded": geometry.space.fold > 1,
-            "tiles": geometry.space.columns and geometry.space.transposed,
-            "resident blocks": geometry.plan.stages,
-            "both ways": geometry.work.sides,
-            "symbolic": not isinstance(geometry.blocks * geometry.items, int),
+            "peeled": geometry.peel,
+            "by columns": any(not combine.by_rows for combine in combines),
+            "folded": any(combine.fold > 1 for combine in combines),
+            "register tiles": geometry.register_tile > 1,
+            "transposed": geometry.transposed,
+            "strided": geometry.strided is not None,
+            "pipelined": geometry.schedule.staging.depth > 1,
+            "different axes": len({combine.reductions[0].over for combine in combines}) > 1,
+            "symbolic": not all(isinstance(dim.vectors, int) for dim in geometry.dims),
         }
         seen.update(name for name, present in features.items() if present)
-    return steps
+        seen.update({f"meeting {c.meeting.value}" for c in combines if c.meeting != Meeting.NONE})
+    return function
 
 
 def _check_call(program, executor, call, backend, device, seen):

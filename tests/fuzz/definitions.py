@@ -32,7 +32,7 @@ def step(weight, rank=0):
 
 def random_case(rng):
     b = Builder(rng)
-    # Left to chance, these would seldom meet tensors that are large enough for their plans.
+    # Left to chance, these would seldom meet tensors that are large enough for their schedules.
     if b.chance(0.45):
         x = b.input(b.large_shape(), rng.choice([torch.float32, torch.bfloat16, None]))
         steps = [group_norm, batch_norm, norm, norm_backward, transposed_operand, reduction, loss, masked]

@@ -35,8 +35,8 @@ def simpler_cases(case):
         for keep in effects:
             yield _pruned(case, [line for i, line in enumerate(lines) if i == keep or i not in effects])
         yield from (_pruned(case, lines[:i] + lines[i + 1 :]) for i in effects)
-    if case.plans:
-        yield case._replace(plans=0)
+    if case.schedules:
+        yield case._replace(schedules=0)
     for i in reversed(range(len(lines))):
         defined, operands = _parts(lines[i])
         for operand in dict.fromkeys(operands) if len(defined) == 1 else ():

@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
-from fusionfe.executor.emit.text import Text
+from fusionfe.executor.codegen.cuda import _Renderer
 from fusionfe.executor.runtime import emulator_available
 from fusionfe.executor.segment import hazards, segmenter
 from tests.fuzz import checking, definitions, programs, running
@@ -98,8 +98,8 @@ def test_a_missed_hazard_is_caught(monkeypatch):
 def test_a_dropped_term_is_caught(values, monkeypatch):
     case = matrix_case("fd.add_output(fd.ops.sum(fd.ops.exp(x), [1]))", values=values, shape=(70, 99))
     checking.check(case)
-    source = Text.source
-    monkeypatch.setattr(Text, "source", lambda *args: source(*args).replace("j < 99", "j < 98"))
+    source = _Renderer.source
+    monkeypatch.setattr(_Renderer, "source", lambda *args: source(*args).replace("< 99", "< 98"))
     with pytest.raises(AssertionError, match="output 0"):
         checking.check(case)
 

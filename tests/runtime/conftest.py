@@ -33,7 +33,7 @@ def kernel():
         codes = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
         parameters = "".join("P" if "*" in d else codes[d.split()[0]] for d in declarations.split(","))
         source = (
-            f'#include "pack.cuh"\n{preamble}\n'
+            f'#include "vector.cuh"\n{preamble}\n'
             f'extern "C" __global__ void __launch_bounds__({threads}) example({declarations}) {{\n'
             f"const int t = threadIdx.x, i = blockIdx.x * {threads} + t;\n{body}\n}}\n"
         )

@@ -38,7 +38,7 @@ def test_packs_stay_in_registers(kernel, arch):
           const auto p = load_unaligned<8>(x + 3 * threadIdx.x);
           Wide<T> v[8];
           UNROLL for (int j = 0; j < 8; j++) v[j] = p[j] * 3;
-          store_pack<LAST_USE>(x, pack<T>(v));
+          store_vector<LAST_USE>(x, pack<T>(v));
         }"""
     types = ["half", "bf16", "fp8_e4m3", "fp8_e5m2", "fp8_e8m0", "i8", "float", "double"]
     body = "".join(f"scale(({name}*)x);" for name in types)
@@ -76,7 +76,7 @@ def test_a_source_is_compiled_once_for_each_architecture(cache, kernel):
     assert compile_cubin(source, 80) == compile_cubin(source, 80) != compile_cubin(source, 90)
     assert stats().compilations == before.compilations + 2
     assert stats().disk_cache_hits == before.disk_cache_hits + 1
-    assert set(headers_of(source)) == {"pack.cuh", "primitives.cuh", "types.cuh"}
+    assert set(headers_of(source)) == {"vector.cuh", "primitives.cuh", "types.cuh"}
 
 
 @pytest.mark.parametrize("damage", [lambda entry: b"", lambda entry: entry[:-1], lambda entry: entry + b"!"])

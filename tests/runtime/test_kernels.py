@@ -51,10 +51,10 @@ def test_narrow_types_convert_as_torch_does(runtime, kernel, name):
     if name == "fp8_e8m0":  # torch 2.14 rounds these subnormals up, and 2.16 down.
         x[(x.abs() > 2.0**-127) & (x.abs() <= 1.5 * 2.0**-127)] = 0
     body = f"""
-        const auto p = load_pack<4>(x + 4 * i);
+        const auto p = load_vector<4>(x + 4 * i);
         const float v[4] = {{p[0], p[1], p[2], p[3]}};
         const auto q = pack<{name}>(v);
-        store_pack(y + 4 * i, q);
+        store_vector(y + 4 * i, q);
         UNROLL for (int j = 0; j < 4; j++) {{
           store(widened + 4 * i + j, q[j]);
           store(rounded + 4 * i + j, round_to<{name}>(v[j]));
@@ -87,7 +87,7 @@ def test_packs_of_each_width_at_each_alignment(runtime, kernel, name, dtype):
           keep_packed(p);
           Wide<T> v[N];
           UNROLL for (int j = 0; j < N; j++) v[j] = p[N - 1 - j];
-          store_pack<HINT>(to, pack<T>(v));
+          store_vector<HINT>(to, pack<T>(v));
         }"""
     hints = {1: "LAST_USE", 2: "COHERENT", 4: "COHERENT", 8: "LAST_USE", 16: "CACHED"}
     body = "".join(
@@ -147,16 +147,16 @@ def test_block_sum_with_threads_that_leave_early(runtime, kernel):
 
 def test_pipelined_copies_through_all_of_shared_memory(runtime, kernel):
     size = runtime.target.shared_per_block
-    body = f"""auto* slots = (Pack<float, 8>*)(shared_memory() + {size - 4096});
+    body = f"""auto* slots = (Vector<float, 8>*)(shared_memory() + {size - 4096});
         for (int stage = 0; stage < 2; stage++) {{
-          copy_pack_async(slots + 64 * stage + t, x + 512 * stage + 8 * t);
+          copy_vector_async(slots + 64 * stage + t, x + 512 * stage + 8 * t);
           commit_copies();
         }}
         wait_copies<1>();
-        store_pack(y + 8 * t, slots[t]);
+        store_vector(y + 8 * t, slots[t]);
         commit_copies(); wait_copies<0>();
         __syncthreads();
-        store_pack(y + 512 + 8 * (63 - t), slots[127 - t]);"""
+        store_vector(y + 512 + 8 * (63 - t), slots[127 - t]);"""
     [loaded] = runtime.load([kernel("const float* x, float* y", body, shared_bytes=size)])
     assert loaded.resident_blocks == runtime.target.sms
     x, y = torch.randn(1024, device=runtime.device), dense(runtime, 1024)

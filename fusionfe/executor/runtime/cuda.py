@@ -1,6 +1,8 @@
 """Runs kernels on a GPU, on torch's current stream."""
 
+import contextlib
 import ctypes
+import dataclasses
 import functools
 import struct
 import threading
@@ -20,13 +22,16 @@ from fusionfe.executor.runtime.driver import (
     call,
     capture_id,
     check,
+    green_context,
     launch_config,
     launch_function,
+    sms_of,
 )
 from fusionfe.executor.runtime.interface import COUNTERS, Kernel, LoadedKernel, Runtime
 from fusionfe.executor.runtime.module_cache import ModuleCache
 from fusionfe.executor.runtime.nvrtc import Cubin, compile_cubin
 from fusionfe.executor.runtime.stats import counts
+from fusionfe.target import Target
 
 UNLOAD_BATCH = 256
 """Unloading has to wait for the device, so modules that nobody holds are left until there are so many."""
@@ -34,6 +39,8 @@ UNLOAD_BATCH = 256
 _PORTABLE_CLUSTER = 8
 _OLDEST_ARCH = 70  # The first with acquiring loads and releasing atomics.
 _WITHOUT_KERNELS = "set FUSIONFE_BACKEND=reference to run each op in torch instead"
+
+_started: dict[int | None, "CudaRuntime"] = {}
 
 
 @functools.cache
@@ -43,7 +50,14 @@ def cuda_runtime(device_index: int) -> Runtime:
             f"fusionfe's kernels need an NVIDIA GPU and this is a ROCm build of torch; {_WITHOUT_KERNELS}."
         )
     torch.cuda.init()
-    return CudaRuntime(device_index)
+    _started[device_index] = runtime = CudaRuntime(device_index)
+    return runtime
+
+
+def green_sms(device_index: int | None) -> int | None:
+    """How many SMs the device's current stream is confined to, if it is. This starts nothing."""
+    runtime = _started.get(device_index)
+    return runtime.green_sms() if runtime else None
 
 
 class CudaRuntime:
@@ -62,11 +76,22 @@ class CudaRuntime:
         self.captured: set[_Module] = set()
         self._modules = ModuleCache(lambda kernel: compile_cubin(kernel.source, self.target.arch), self._open)
         self._abandoned: list[Any] = []
-        self._counters: dict[tuple[int, int | None], DeviceMemory] = {}  # by stream and capture
+        self._counters: dict[tuple[int | None, ...], DeviceMemory] = {}  # by stream
         flag = ctypes.c_int32.from_address(self.context.allocate_pinned(4))
         flag.value = 0
         with torch_private.plain_tensors(), torch.inference_mode(False):
             self._index_flag = torch.frombuffer(flag, dtype=torch.int32)
+
+    def green_sms(self) -> int | None:
+        green = green_context(self.current_stream(self.index))
+        return sms_of(green) if green else None
+
+    def current_target(self) -> Target:
+        if (sms := self.green_sms()) is None:
+            return self.target
+        return dataclasses.replace(
+            self.target, sms=sms, max_cluster=min(self.target.max_cluster, _PORTABLE_CLUSTER)
+        )
 
     def load(self, kernels: Sequence[Kernel]) -> list[LoadedKernel]:
         return [
@@ -76,7 +101,8 @@ class CudaRuntime:
     def counters(self) -> DeviceMemory:
         stream = self.current_stream(self.index)
         # A graph may be replayed on any stream, beside any other launch, so it has counters of its own.
-        key = stream, capture_id(stream) if stream and self.capturing() else None
+        # And each green context has its own default stream.
+        key = (stream, capture_id(stream) if self.capturing() else None) if stream else (green_context(0),)
         return self._counters.get(key) or self._counters.setdefault(key, self._new_counters())
 
     def index_flag(self) -> torch.Tensor:
@@ -167,19 +193,23 @@ class _CudaKernel:
         with runtime.context.entered():
             module.allow(kernel)
 
-    @functools.cached_property
+    @property
     def resident_blocks(self) -> int:
         kernel, function = self._kernel, self._module.function
         if kernel.cooperative and not self._runtime.context.attribute("COOPERATIVE_LAUNCH"):
             return 0
-        with self._runtime.context.entered():
+        runtime = self._runtime
+        sms = runtime.green_sms()
+        with contextlib.nullcontext() if sms else runtime.context.entered():
             if kernel.cluster > 1:
-                failed, clusters = api().cuOccupancyMaxActiveClusters(function, self._config)
+                config = launch_config(kernel)
+                config.hStream = runtime.current_stream(runtime.index) if sms else 0
+                failed, clusters = api().cuOccupancyMaxActiveClusters(function, config)
                 return 0 if failed else clusters * kernel.cluster
             failed, blocks = api().cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 function, kernel.threads, kernel.shared_bytes
             )
-            return 0 if failed else blocks * self._runtime.target.sms
+            return 0 if failed else blocks * (sms or runtime.target.sms)
 
     def bind(self, blocks: int) -> Callable[..., None]:
         return self._bind(blocks, self._function, *self._fields, self._keep_if_captured, self._launch_again)
@@ -188,10 +218,14 @@ class _CudaKernel:
         if self._runtime.capturing():
             self._runtime.captured.add(self._module)
 
-    def _launch_again(self, blocks: int, config: Any, pointers: Any) -> None:
-        """Asking for the current context on each launch costs too much. The driver refuses a wrong one."""
-        with self._runtime.context.entered():
-            status = launch_function()(config, self._function, pointers, None)
+    def _launch_again(self, blocks: int, config: Any, pointers: Any, status: int) -> None:
+        """Asking for the current context on each launch costs too much. The driver refuses a wrong one.
+
+        A green context is never left, since its streams are not ordered with the primary context's.
+        """
+        if not self._runtime.green_sms():
+            with self._runtime.context.entered():
+                status = launch_function()(config, self._function, pointers, None)
         name = api().CUresult(status).name.removeprefix("CUDA_ERROR_")
         doing = f"a launch of {blocks} blocks of {self._kernel.name}"
         if name in _REFUSALS:
@@ -220,8 +254,8 @@ def bind(blocks, function, fields, more_fields, keep_if_captured, launch_again):
         if stream:
             keep_if_captured()
         pack_into(values, 0, blocks, fields, stream, more_fields, {", ".join(values)})
-        if enqueue(config, function, pointers, None):
-            launch_again(blocks, config, pointers)
+        if status := enqueue(config, function, pointers, None):
+            launch_again(blocks, config, pointers, status)
         counts.launches += 1
     return launch
 """

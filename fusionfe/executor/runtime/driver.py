@@ -36,6 +36,25 @@ def launch_function() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(call("cuGetProcAddress", b"cuLaunchKernelEx", 12000, 0)))
 
 
+@functools.cache
+def _green_context_function() -> Callable[..., int] | None:
+    """cuStreamGetGreenCtx, through ctypes since hot paths call it. Drivers before 12.4 lack it."""
+    status, address, _ = api().cuGetProcAddress(b"cuStreamGetGreenCtx", 12040, 0)
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+    return None if status or not address else prototype(int(address))
+
+
+def green_context(stream: int) -> int | None:
+    """The one that a stream's work runs in. For the default stream, that is the current one."""
+    function, handle = _green_context_function(), ctypes.c_void_p()
+    return None if function is None or function(stream, handle) else handle.value
+
+
+def sms_of(green: int) -> int:
+    kind = api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    return int(call("cuGreenCtxGetDevResource", api().CUgreenCtx(green), kind).sm.smCount)
+
+
 def capture_id(stream: int) -> int:
     """Of the graph capture that the stream is part of. No other capture in the process has the same."""
     status, _, number, *_ = api().cuStreamGetCaptureInfo(stream)

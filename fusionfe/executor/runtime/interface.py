@@ -6,28 +6,12 @@ from typing import Protocol
 
 import torch
 
+from fusionfe.target import Target
+
 COUNTERS = 8192
 """Length of `Runtime.counters()`."""
 
-# CUDA's limits for one launch. Before version 12.1, parameters had 4096 bytes.
 MOST_BLOCKS = 2**31 - 1
-MOST_PARAMETER_BYTES = 32764
-
-
-@dataclass(frozen=True)
-class Target:
-    """A device, as far as plans depend on it."""
-
-    name: str
-    arch: int  # 90 for sm_90
-    sms: int
-    threads_per_sm: int
-    blocks_per_sm: int
-    registers_per_sm: int
-    shared_per_sm: int  # bytes; the driver takes 1 KB of them for each resident block
-    shared_per_block: int  # bytes, after opting in
-    max_cluster: int  # 1 without clusters
-    bandwidth: float  # bytes a second
 
 
 @dataclass(frozen=True)
@@ -59,7 +43,7 @@ class LoadedKernel(Protocol):
 
     @property
     def resident_blocks(self) -> int:
-        """How many blocks the whole device holds at once; 0 if it cannot run the kernel or cannot tell."""
+        """How many blocks `current_target()` holds at once; 0 if it cannot run the kernel or cannot tell."""
 
     def bind(self, blocks: int) -> Callable[..., None]:
         """A function that launches `blocks` blocks on the current stream, from any thread.
@@ -70,7 +54,11 @@ class LoadedKernel(Protocol):
 
 class Runtime(Protocol):
     @property
-    def target(self) -> Target: ...
+    def target(self) -> Target:
+        """The whole device."""
+
+    def current_target(self) -> Target:
+        """As much of the device as launches on the current stream may use. It is less in a green context."""
 
     @property
     def device(self) -> torch.device: ...

@@ -8,7 +8,7 @@ import torch
 
 from fusionfe.torch_private import plain_tensors
 
-INCLUDE = Path(__file__).parents[1] / "include"
+INCLUDE = Path(__file__).parents[1] / "codegen" / "include"
 
 _INCLUDE_LINE = re.compile(r'^\s*#\s*include\s+"([\w.]+)"', re.MULTILINE)
 

@@ -7,10 +7,10 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from fusionfe.executor.nest import OP_COSTS
 from fusionfe.ir.expr import Op, walk
 from fusionfe.ir.graph import Formula, Map, Node, Part, Read, Reduce, Reindex
 from fusionfe.ir.index import Div, Mod
+from fusionfe.ir.nest import instructions
 from fusionfe.ir.sizes import value_of
 
 COSTLY = 20
@@ -52,8 +52,8 @@ def _is_free(node: Node) -> bool:
 
 def _instructions(node: Node) -> int:
     if isinstance(node, Formula):
-        return sum(OP_COSTS.get(e.name, 1) for e in walk([node.value]) if isinstance(e, Op))
-    return OP_COSTS.get(node.name, 1) if isinstance(node, Map) else 1
+        return sum(instructions(e.name) for e in walk([node.value]) if isinstance(e, Op))
+    return instructions(node.name) if isinstance(node, Map) else 1
 
 
 @dataclass

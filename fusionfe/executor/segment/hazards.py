@@ -8,20 +8,20 @@ reads cover a small part of the input, as in a cache, only that part is copied.
 import dataclasses
 from collections.abc import Iterable
 
-from fusionfe.executor.nest import Bundle, Nest, Store
 from fusionfe.ir.expr import Expr, Load, Reduced, walk
 from fusionfe.ir.graph import Argument, Call, View, Write
 from fusionfe.ir.index import Axis, at, axes_over, offset
 from fusionfe.ir.layout import Buffer, Layout
+from fusionfe.ir.nest import HorizontalFusion, Nest, Store
 
 Step = Nest | Call
 
 
-def reads(step: Step | Bundle) -> Iterable[Buffer]:
+def reads(step: Step | HorizontalFusion) -> Iterable[Buffer]:
     return dict.fromkeys(view.buffer for view in step.views) if isinstance(step, Call) else step.reads
 
 
-def writes(step: Step | Bundle) -> list[Buffer]:
+def writes(step: Step | HorizontalFusion) -> list[Buffer]:
     return list(step.results) if isinstance(step, Call) else [store.buffer for store in step.stores]
 
 
@@ -39,7 +39,7 @@ def races(nest: Nest) -> list[Buffer]:
             continue
         elsewhere: set[Expr] = set()  # what other threads than the writer evaluate
         if len(store.axes) < len(nest.axes):
-            # With sums both ways, even stores over the same axes may be made by different launches.
+            # With reductions over different axes, even like stores may be made by different launches.
             one_launch = len({reduction.over for reduction in nest.reductions}) < 2
             others = [
                 s.value for s in nest.stores if s is not store and not (one_launch and s.axes == store.axes)

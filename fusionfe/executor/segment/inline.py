@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from fusionfe.executor.nest import LAUNCH_BYTES, Nest, Store, memory_order, points
 from fusionfe.executor.segment.anchors import choose_anchors
 from fusionfe.ir.dag import post_order
 from fusionfe.ir.expr import Clamped, Expr, Field, Holds, Load, Mask, Op, Reduced, literal, rewrite, walk
@@ -23,10 +22,12 @@ from fusionfe.ir.index import (
     open_conditions,
 )
 from fusionfe.ir.layout import Buffer, Layout
+from fusionfe.ir.nest import Nest, Store, memory_order, points
 from fusionfe.ir.sizes import exact_quotient, value_of
+from fusionfe.options import CompilerOptions
+from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 _Element = tuple[Node, tuple[Index, ...], Mask]
-_SHORTEST_ROW = 16
 
 
 @dataclass
@@ -123,17 +124,17 @@ def _affine_split(nest: Nest) -> Nest | None:
     return None
 
 
-def _in_two_steps(nest: Nest, totals: set[Buffer]) -> list[Nest]:
+def _in_two_steps(nest: Nest, totals: set[Buffer], options: CompilerOptions) -> list[Nest]:
     """A reduction over many rows that uses each row's own total first reduces each row.
 
     That step can join the kernel that makes the totals, as a loss joins its softmax.
     """
-    if not nest.reductions or nest.nbytes < LAUNCH_BYTES:
+    if not nest.reductions or nest.nbytes < options.launch_bytes:
         return [nest]
     (state,), store = nest.reductions, nest.stores[0]
     missing = (frozenset(nest.axes) - load.axes for load in nest.loads if load.buffer in totals)
-    row = next((axes for axes in missing if axes < state.over and points(axes) >= _SHORTEST_ROW), None)
-    if row is None or state.kind not in ("sum", "prod", "max", "min"):
+    row = next((axes for axes in missing if axes < state.over and points(axes) >= options.shortest_row), None)
+    if row is None or not REDUCTION_KINDS[state.kind].combine:
         return [nest]
     assert isinstance(store.buffer, Stored)
     rest = tuple(axis for axis in nest.order if axis not in row)
@@ -149,7 +150,7 @@ def _in_two_steps(nest: Nest, totals: set[Buffer]) -> list[Nest]:
     return [first, Nest(rest, (replace(store, value=value),)).rewritten(own, dict(zip(rest, map(at, own))))]
 
 
-def initial_steps(graph: Graph) -> list[Nest | Call]:
+def initial_steps(graph: Graph, options: CompilerOptions) -> list[Nest | Call]:
     """In an order in which they could run."""
     effects = [e for e in graph.effects if isinstance(e, Call) or e.layout.numel != 0]
     roots = [e.source for e in effects if not isinstance(e, Call)]
@@ -181,7 +182,7 @@ def initial_steps(graph: Graph) -> list[Nest | Call]:
         else:
             values = [inliner.element(node, index)]
         nest = _nest(axes, kept, list(zip(values, targets)))
-        steps.extend(_in_two_steps(nest, totals))
+        steps.extend(_in_two_steps(nest, totals, options))
         totals.update(store.buffer for store in nest.stores if nest.reductions)
         filled.update(store.buffer for store in nest.stores)
         return nest

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fusionfe.executor.nest import Access, Nest, traffic
 from fusionfe.ir.expr import Expr, Load
 from fusionfe.ir.graph import CallerMemory
 from fusionfe.ir.index import Axis, Index, at, flatten
 from fusionfe.ir.layout import Buffer
+from fusionfe.ir.nest import Access, Nest, traffic
 from fusionfe.ir.sizes import Size, exact_quotient, same, value_of
 
 
@@ -61,7 +61,7 @@ class _Pairing:
         return _Pairing(mapping, self.common, swap(self.left), swap(self.right))
 
 
-def memory_of(buffer: Buffer) -> object:
+def memory_of(buffer: Buffer) -> Buffer | int:
     """Equal for buffers that have the same address."""
     return buffer.slot if isinstance(buffer, CallerMemory) else buffer
 
@@ -78,8 +78,11 @@ def _flat(axes: tuple[Axis, ...]) -> Index:
     return flatten([at(axis) for axis in axes], [axis.extent for axis in axes])
 
 
-def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool]) -> Nest:
-    """`second` may read what `first` stores. Of those buffers, only the `needed` ones are still stored."""
+def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool], may_nest: bool = False) -> Nest:
+    """`second` may read what `first` stores. Of those buffers, only the `needed` ones are still stored.
+
+    With `may_nest`, `second` may reduce the results of `first` further.
+    """
     pairing = _Pairing({}, (), first.order, second.order)
     for a, b in _links(first, second):
         if pairing.left and pairing.right:
@@ -89,7 +92,8 @@ def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool]) -> Nest:
         if rest is None:
             raise Refusal("they loop over different shapes")
         pairing = rest
-    if (pairing.left and second.reductions) or (pairing.right and first.reductions):
+    nests = may_nest and any(r.over == set(pairing.left) for r in first.reductions)
+    if (pairing.left and second.reductions and not nests) or (pairing.right and first.reductions):
         raise Refusal("a reduction would be repeated along the other's extra axes")
 
     axes = pairing.left + pairing.right + pairing.common
@@ -100,7 +104,7 @@ def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool]) -> Nest:
     def forward(e: Expr) -> Expr:
         if not isinstance(e, Load) or e.buffer not in made:
             return e
-        if e.offset != made[e.buffer].offset:
+        if e.offset != made[e.buffer].offset or made[e.buffer].mask:
             raise Refusal("a result is read at other positions than those at which it is made")
         return made[e.buffer].value
 

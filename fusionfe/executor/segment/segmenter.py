@@ -1,67 +1,62 @@
-"""Merges nests, the most rewarding pair first, while a plan exists for the result and time is saved."""
+"""Merges nests, the most rewarding pair first, while a schedule exists for the result and time is saved."""
 
 import bisect
+import functools
 import heapq
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fusionfe.executor.nest import LAUNCH_BYTES, Bundle, Nest, Store, points, traffic
+from fusionfe.executor.schedule.schedule import Infeasible
+from fusionfe.executor.schedule.search import cost, scattered_bytes
 from fusionfe.executor.segment.anchors import COSTLY
-from fusionfe.executor.segment.bundles import bundled
 from fusionfe.executor.segment.hazards import Step, protect, races, reads, version, writes
+from fusionfe.executor.segment.horizontal import fused_horizontally
 from fusionfe.executor.segment.inline import initial_steps
 from fusionfe.executor.segment.merge import Refusal, memory_of, merge
 from fusionfe.executor.segment.order import Group, arrange, between, contract
 from fusionfe.ir.graph import Argument, Call, Graph, Stored, Write
 from fusionfe.ir.layout import Buffer
+from fusionfe.ir.nest import HorizontalFusion, Nest, points, traffic
+from fusionfe.options import CompilerOptions
 
-_SCATTER_PENALTY = 4
 _MOST_BUFFERS = 64
 _MOST_EXPRESSIONS = 800
 _MOST_REDUCTIONS = 12  # Each may add a sweep, and values that wait for it.
-_MOST_UNRELATED_LOADS = 8  # They are all in flight at once. A bundle needs no more registers for more.
+_MOST_UNRELATED_LOADS = 8  # They are all in flight at once, unlike those of a horizontal fusion.
 _NEIGHBOURS = 4  # How many of a buffer's other users are tried as partners, on each side.
 
 
 @dataclass(frozen=True)
 class Segment:
-    step: Step | Bundle
+    step: Step | HorizontalFusion
     cuts: tuple[tuple[int, str], ...]  # earlier segments that share memory with it, and why they stay apart
 
 
-def _scattered_bytes(nest: Nest) -> int:
-    """Only a kernel without reductions can transpose its loads in tiles."""
-    direct = (a for a in nest.accesses if nest.reductions or isinstance(a, Store))
-    return sum(traffic(a) for a in direct if nest.is_transposed(a))
-
-
-def _cost(nest: Nest) -> int:
-    """Time, counted in bytes. Sums both along and across rows take a second launch."""
-    launches = len({reduction.over for reduction in nest.reductions}) or 1
-    return launches * LAUNCH_BYTES + nest.nbytes + (_SCATTER_PENALTY - 1) * _scattered_bytes(nest)
-
-
-def _footprint(step: Step) -> dict[object, int]:
+def _footprint(step: Step, options: CompilerOptions) -> dict[object, int]:
     """Bytes touched, by address. Small nests of one size are related too: they can share a launch."""
     if isinstance(step, Call):
         return {memory_of(buffer): buffer.nbytes for buffer in (*reads(step), *writes(step))}
     stored = {memory_of(store.buffer): traffic(store) for store in step.stores}
-    touched = stored | {memory_of(buffer): count for buffer, count in step.reads.items()}
-    if step.nbytes < LAUNCH_BYTES:
+    touched: dict[object, int] = {**stored, **{memory_of(b): count for b, count in step.reads.items()}}
+    if step.nbytes < options.launch_bytes:
         touched[points(step.axes), frozenset(points(r.over) for r in step.reductions)] = 0
     return touched
 
 
 _origin = operator.attrgetter("origin")
+_position = operator.attrgetter("position")
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, unplannable: Callable[[Nest], str | None]) -> None:
-        self.unplannable = unplannable
+    def __init__(self, graph: Graph, options: CompilerOptions) -> None:
+        self.options = options
+        self.cost = functools.cache(functools.partial(cost, options=options))
         self.returned = {view.buffer for view in graph.outputs}
-        self.groups = [Group(step, number, number) for number, step in enumerate(initial_steps(graph))]
+        self.groups = [
+            Group(step, number, number) for number, step in enumerate(initial_steps(graph, options))
+        ]
         self.readers: dict[Buffer, dict[Group, None]] = {}
         self.footprints: dict[Group, dict[object, int]] = {}
         self.users: dict[object, list[Group]] = {}  # in order of origin
@@ -75,7 +70,7 @@ class _Segmenter:
     def _enter(self, group: Group) -> None:
         for buffer in reads(group.step):
             self.readers.setdefault(buffer, {})[group] = None
-        self.footprints[group] = _footprint(group.step)
+        self.footprints[group] = _footprint(group.step, self.options)
         for memory in self.footprints[group]:
             bisect.insort(self.users.setdefault(memory, []), group, key=_origin)
 
@@ -119,7 +114,23 @@ class _Segmenter:
     def _propose(self, group: Group, only_earlier: bool) -> None:
         for other, count in self._partners(group):
             if other.position < group.position or not only_earlier:
+                # A nested reduction goes first, or a small sibling could take its place.
+                count = max(count, self._nesting_gain(*sorted((other, group), key=_position)))
                 heapq.heappush(self.queue, (-count, next(self.serials), other, group))
+
+    def _nesting_gain(self, first: Group, second: Group) -> int:
+        """If `second` reduces the results of `first` further: the bytes of `first` that its users read again.
+
+        So it is in group norm's backward, which sums channels, then groups, and then needs all pixels.
+        """
+        a, b = first.step, second.step
+        if not (isinstance(a, Nest) and isinstance(b, Nest) and a.reductions and b.reductions):
+            return 0
+        if second not in first.after or points(b.axes) >= points(a.axes):
+            return 0
+        bulk = {memory_of(load.buffer): traffic(load) for load in a.large_loads}
+        again = (sum(bulk[m] for m in bulk if m in self.footprints[later]) for later in second.after)
+        return max(again, default=0)
 
     def _merged(self, first: Group, second: Group, common: int) -> Nest:
         a, b = first.step, second.step
@@ -131,7 +142,7 @@ class _Segmenter:
             raise Refusal("segment_set asks for a cut")
         if any(isinstance(x, Argument | Write) and x.after in made for x in (*b.reads, *writes(b))):
             raise Refusal("a write to an input must finish before that memory is used again")
-        if not flows and 8 * common < min(a.nbytes, b.nbytes) - LAUNCH_BYTES:
+        if not flows and 8 * common < min(a.nbytes, b.nbytes) - self.options.launch_bytes:
             raise Refusal("they share little memory")
         if not common and a.axes and len(a.loads) + len(b.loads) > _MOST_UNRELATED_LOADS:
             raise Refusal("they share no memory")
@@ -147,20 +158,27 @@ class _Segmenter:
             outside = any(reader is not second for reader in self.readers.get(buffer, ()))
             return outside or buffer in self.returned or isinstance(buffer, Write)
 
-        nest = merge(a, b, needed)
+        nest = merge(a, b, needed, may_nest=self._nesting_gain(first, second) > 0)
         for small in (a, b):
             repeated = len(small.axes) > 0 and 4 * points(small.axes) <= points(nest.axes)
             once_a_group = any(
                 points(r.over) * points(small.axes) <= points(nest.axes) for r in nest.reductions
             )
-            if repeated and not once_a_group and small.instructions >= COSTLY and nest.nbytes > LAUNCH_BYTES:
+            if (
+                repeated
+                and not once_a_group
+                and small.instructions >= COSTLY
+                and nest.nbytes > self.options.launch_bytes
+            ):
                 raise Refusal("a costly value would be computed again for each element of its broadcast")
         if races(nest):
             raise Refusal("a thread would overwrite an input that another still reads")
-        if reason := self.unplannable(nest):
-            raise Refusal(reason)
-        if _cost(nest) >= _cost(a) + _cost(b):
-            is_scattered = _scattered_bytes(nest) > _scattered_bytes(a) + _scattered_bytes(b)
+        try:
+            saving = self.cost(a) + self.cost(b) - self.cost(nest)
+        except Infeasible as reason:
+            raise Refusal(str(reason)) from None
+        if saving <= 0:
+            is_scattered = scattered_bytes(nest) > scattered_bytes(a) + scattered_bytes(b)
             raise Refusal("they walk memory in different orders" if is_scattered else "it would save no time")
         return nest
 
@@ -188,11 +206,11 @@ class _Segmenter:
         return self._segments()
 
     def _segments(self) -> list[Segment]:
-        groups = sorted((group for group in self.groups if not group.merged_into), key=lambda g: g.position)
+        groups = sorted((group for group in self.groups if not group.merged_into), key=_position)
         reasons: dict[Group, dict[Group, str]] = {group: {} for group in groups}
         for first, second, reason in self.refusals:
             if not first.merged_into and not second.merged_into:
-                first, second = sorted((first, second), key=lambda group: group.position)
+                first, second = sorted((first, second), key=_position)
                 reasons[second][first] = reason
         cuts: dict[Step, list[tuple[Step, str]]] = {}
         protected = protect([group.step for group in groups])
@@ -204,14 +222,15 @@ class _Segmenter:
             ]
         segments: list[Segment] = []
         numbers: dict[Step, int] = {}
-        for number, whole in enumerate(bundled([step for steps in protected for step in steps])):
-            members = whole.nests if isinstance(whole, Bundle) else [whole]
+        for number, whole in enumerate(
+            fused_horizontally([step for steps in protected for step in steps], self.options)
+        ):
+            members = whole.nests if isinstance(whole, HorizontalFusion) else [whole]
             numbers |= dict.fromkeys(members, number)
             apart = {(numbers[other], why) for step in members for other, why in cuts.get(step, ())}
             segments.append(Segment(whole, tuple(sorted(cut for cut in apart if cut[0] != number))))
         return segments
 
 
-def segment(graph: Graph, unplannable: Callable[[Nest], str | None]) -> list[Segment]:
-    """`unplannable` says why no plan exists for a nest, if none does."""
-    return _Segmenter(graph, unplannable).run()
+def segment(graph: Graph, options: CompilerOptions) -> list[Segment]:
+    return _Segmenter(graph, options).run()

@@ -88,6 +88,9 @@ class EmulatorRuntime:
         _written[storage] = np.zeros(size, np.uint8)
         return tensor
 
+    def current_target(self) -> Target:
+        return self.target
+
     def current_device(self) -> None:
         return None
 
@@ -123,7 +126,7 @@ class _EmulatedKernel:
         per_sm = min(
             target.blocks_per_sm,
             target.threads_per_sm // kernel.threads,
-            target.shared_per_sm // (kernel.shared_bytes + 1024),
+            target.blocks_with(kernel.shared_bytes),
         )
         return per_sm * target.sms // kernel.cluster * kernel.cluster
 

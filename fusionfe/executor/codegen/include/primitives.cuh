@@ -1,0 +1,164 @@
+// All inline PTX. The emulator builds kernels against a host twin of this file, which has the same name.
+#pragma once
+
+#define DEV __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+#include "types.cuh"
+
+// Arithmetic. The compiler itself declares min, max and the math library.
+
+DEV u64 mul_wide(u32 a, u32 b) { u64 r; asm("mul.wide.u32 %0, %1, %2;" : "=l"(r) : "r"(a), "r"(b)); return r; }
+DEV u32 mul_high(u32 a, u32 b) { return __umulhi(a, b); }
+DEV u64 mul_high(u64 a, u64 b) { return __umul64hi(a, b); }
+// The low word of hi:lo >> bits % 32.
+DEV u32 funnel_shift_right(u32 lo, u32 hi, u32 bits) { return __funnelshift_r(lo, hi, bits); }
+
+#if __CUDA_ARCH__ >= 800
+DEV float max_nan(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+DEV float min_nan(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+#else
+DEV float max_nan(float a, float b) { return a != a || b != b ? NAN_F : fmaxf(a, b); }
+DEV float min_nan(float a, float b) { return a != a || b != b ? NAN_F : fminf(a, b); }
+#endif
+
+// These two flush subnormal arguments and results to zero.
+DEV float exp2_approx(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEV float rcp_approx(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+// Within 2 ulp over the whole range.
+DEV float divide_approx(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+
+// Conversions. vector.cuh does them in software where the instruction is missing, as it is in the emulator.
+
+DEV float cvt_from_half(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
+#if __CUDA_ARCH__ >= 800
+DEV u32 cvt_half_pair(float lo, float hi) {
+  u32 r;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo));
+  return r;
+}
+DEV u32 cvt_bf16_pair(float lo, float hi) {
+  u32 r;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo));
+  return r;
+}
+#endif
+#if __CUDA_ARCH__ >= 890
+DEV u16 cvt_e4m3_pair(float lo, float hi) {
+  u16 r;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(r) : "f"(hi), "f"(lo));
+  return r;
+}
+DEV u16 cvt_e5m2_pair(float lo, float hi) {
+  u16 r;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(r) : "f"(hi), "f"(lo));
+  return r;
+}
+DEV u32 cvt_halves_from_e4m3(u16 pair) { u32 r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(pair)); return r; }
+#endif
+
+// Warps. Every lane must take part.
+
+DEV u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEV u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+
+// Shared memory.
+
+extern __shared__ __align__(16) char shared_arena[];
+DEV char* shared_memory() { return shared_arena; }
+DEV u32 shared_address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
+
+// Global memory. Hinted accesses are volatile and clobber memory, so that the front end neither speculates
+// them nor moves them across a store. ptxas sees ordinary loads, and overlaps those with no store between.
+
+#define LOAD_AS(op)                                                                                           \
+  if constexpr (BYTES == 16)                                                                                  \
+    asm volatile(op ".v4.u32 {%0, %1, %2, %3}, [%4];"                                                         \
+                 : "=r"(r.w[0]), "=r"(r.w[1]), "=r"(r.w[2]), "=r"(r.w[3]) : "l"(p) : "memory");               \
+  else if constexpr (BYTES == 8)                                                                              \
+    asm volatile(op ".v2.u32 {%0, %1}, [%2];" : "=r"(r.w[0]), "=r"(r.w[1]) : "l"(p) : "memory");              \
+  else if constexpr (BYTES == 4) asm volatile(op ".u32 %0, [%1];" : "=r"(r) : "l"(p) : "memory");             \
+  else if constexpr (BYTES == 2) asm volatile(op ".u16 %0, [%1];" : "=h"(r) : "l"(p) : "memory");             \
+  else { u16 byte; asm volatile(op ".u8 %0, [%1];" : "=h"(byte) : "l"(p) : "memory"); r = u8(byte); }
+
+template <int BYTES, Hint HINT = CACHED> DEV Bits<BYTES> load_bits(const void* p) {
+  Bits<BYTES> r;
+  if constexpr (HINT != COHERENT) r = *static_cast<const Bits<BYTES>*>(p);
+  else { LOAD_AS("ld.global.cg") }
+  return r;
+}
+#undef LOAD_AS
+
+template <int BYTES, Hint HINT = CACHED> DEV void store_bits(void* p, Bits<BYTES> v) {
+  if constexpr (HINT != LAST_USE) *static_cast<Bits<BYTES>*>(p) = v;
+  else if constexpr (BYTES == 16)
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(p), "r"(v.w[0]), "r"(v.w[1]), "r"(v.w[2]), "r"(v.w[3]) : "memory");
+  else if constexpr (BYTES == 8)
+    asm volatile("st.global.cs.v2.u32 [%0], {%1, %2};" ::"l"(p), "r"(v.w[0]), "r"(v.w[1]) : "memory");
+  else if constexpr (BYTES == 4) asm volatile("st.global.cs.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
+  else if constexpr (BYTES == 2) asm volatile("st.global.cs.u16 [%0], %1;" ::"l"(p), "h"(v) : "memory");
+  else asm volatile("st.global.cs.u8 [%0], %1;" ::"l"(p), "h"(u16(v)) : "memory");
+}
+
+// Copies of 4, 8 or 16 bytes from global to shared memory. A thread waits for its own copies only.
+
+#if __CUDA_ARCH__ >= 800
+// There is no eviction hint here: given one, ptxas 13.0 sometimes emits an illegal instruction.
+template <int BYTES> DEV void copy_async(void* shared, const void* global) {
+  const u32 to = shared_address(shared);
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES) : "memory");
+}
+DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Returns once no more than the PENDING latest committed groups are in flight.
+template <int PENDING> DEV void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+#else
+template <int BYTES> DEV void copy_async(void* shared, const void* global) {
+  *static_cast<Bits<BYTES>*>(shared) = load_bits<BYTES>(global);
+}
+DEV void commit_copies() {}
+template <int PENDING> DEV void wait_copies() {}
+#endif
+
+// Clusters. Whole warps arrive and wait together, and each arrival needs its wait before the next.
+// A block may store to a peer once a barrier has shown that the peer started, and until the peer exits.
+
+#if __CUDA_ARCH__ >= 900
+DEV void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEV void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+DEV void cluster_sync() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
+DEV void store_to_peer(u32* shared_here, int rank, u32 value) {
+  u32 there;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(shared_address(shared_here)), "r"(rank));
+  asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(there), "r"(value) : "memory");
+}
+#else
+// Declared so that templates which name them parse. A call does not link.
+__device__ void cluster_arrive();
+__device__ void cluster_wait();
+__device__ void cluster_sync();
+__device__ void store_to_peer(u32* shared_here, int rank, u32 value);
+#endif
+
+// Ordering between blocks. The atomics return the old value.
+
+DEV u32 atomic_add(u32* p, u32 value) {
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %0;" : "+r"(value) : "l"(p) : "memory");
+  return value;
+}
+// Stores old >= limit ? 0 : old + 1.
+DEV u32 atomic_wrapping_increment(u32* p, u32 limit) {
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %0;" : "+r"(limit) : "l"(p) : "memory");
+  return limit;
+}
+DEV u32 load_acquire(const u32* p) {
+  u32 r;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(r) : "l"(p) : "memory");
+  return r;
+}
+
+// Hides a value from the optimiser, at no cost.
+DEV void opaque(u32& x) { asm volatile("" : "+r"(x)); }

@@ -1,0 +1,94 @@
+"""Proposes schedules, best first. All tuned numbers are in this package, each beside its measurement.
+
+Times are microseconds on an H100 with bf16 data, from `python -m benchmarks.sweep`. Sizes may be symbols,
+and each look at one is a guard, so a rule looks at a size only in the branch that needs it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from fusionfe.executor.schedule.heuristics.columns import as_columns, persistent_columns, streaming_columns
+from fusionfe.executor.schedule.heuristics.elementwise import elementwise
+from fusionfe.executor.schedule.heuristics.matrix import Matrix
+from fusionfe.executor.schedule.heuristics.rows import persistent_rows, rows_and_columns, streaming_rows
+from fusionfe.executor.schedule.heuristics.transposes import transposed_rows, transposed_tiles
+from fusionfe.executor.schedule.online import with_online_softmax
+from fusionfe.executor.schedule.schedule import WARP, Infeasible, Schedule
+from fusionfe.executor.schedule.work import deferrable
+from fusionfe.ir.index import Axis
+from fusionfe.ir.nest import Nest
+from fusionfe.options import CompilerOptions
+
+__all__ = ["prepared", "rows_of", "schedules"]
+
+_DIFFERENT_AXES = "they reduce over different axes"
+
+
+def prepared(nest: Nest) -> Nest:
+    """With softmax in one sweep, unless its rows are short and persist anyway: then rescaling costs more."""
+    online = with_online_softmax(nest)
+    if online is nest:
+        return nest
+    rows = rows_of(online)
+    return nest if len(rows.work.sweeps) > 1 and rows.elements <= 256 else online
+
+
+def rows_of(nest: Nest) -> Matrix:
+    """A row has the axes of all reductions that one launch must finish. Any other runs across the rows."""
+    overs = list(dict.fromkeys(reduction.over for reduction in nest.reductions))
+    row = overs[0]
+    if len(overs) > 1:
+        needed = [r.over for r in nest.reductions if r not in deferrable(nest)]
+        along = [over for over in overs if nest.order[-1] in over]
+        if not needed and not along:
+            raise Infeasible(_DIFFERENT_AXES)
+        row = frozenset().union(*needed) if needed else min(along, key=len)
+
+    def among(axes: set[Axis] | frozenset[Axis]) -> tuple[Axis, ...]:
+        return tuple(axis for axis in nest.order if axis in axes)
+
+    others = set(nest.axes) - row
+    across = [over - row for over in overs if over - row]
+    crossed = others.intersection(*across)
+    swept = min((over & row for over in overs if not over.isdisjoint(among(row)[-1:])), key=len)
+    if across and crossed != others and any(0 < len(over & row) < len(row) for over in overs):
+        # Group norm's backward: a sample's partial sums are few, so blocks need not carry them.
+        crossed = others - crossed
+    return Matrix(
+        nest, among(crossed), among(swept), samples=among(others - crossed), outer=among(row - swept)
+    )
+
+
+def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
+    """The last of them needs nothing of the device, unless the nest reduces over different axes."""
+    is_transposed = any(map(nest.is_transposed, nest.large))
+    are_totals = all(r.over == set(nest.axes) for r in nest.reductions)
+    if is_transposed and are_totals and deferrable(nest) == set(nest.reductions):
+        yield from transposed_tiles(nest)
+    if not nest.reductions:
+        yield from elementwise(nest, options)
+        return
+    rows = rows_of(nest)
+    if is_transposed:
+        with contextlib.suppress(Infeasible):
+            yield from transposed_rows(rows, options)
+    if any(r.over.issuperset(rows.kept) for r in rows.work.deferred) and not rows.outer:
+        if nest.order[-1] not in rows.swept:
+            raise Infeasible(_DIFFERENT_AXES)
+        yield from rows_and_columns(rows, options)
+        return
+    columns = as_columns(rows)
+    matrix = columns or rows
+    rules = (streaming_columns, persistent_columns) if columns else (streaming_rows, persistent_rows)
+    if rows.outer or rows.work.deferred:
+        if not columns and nest.order[-1] not in rows.swept:
+            raise Infeasible(_DIFFERENT_AXES)
+        yield from rules[len(matrix.work.sweeps) > 1](matrix, options)
+        return
+    with contextlib.suppress(Infeasible):
+        yield from rules[len(matrix.work.sweeps) > 1](matrix, options)
+    if columns and columns.fold == 1:
+        yield columns.reducing(1, 8, WARP)
+    yield rows.reducing(1, 128, batch=1)

@@ -1,0 +1,113 @@
+"""Schedules for work without a reduction."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from fusionfe.executor.schedule.heuristics.common import (
+    batch_for,
+    capped,
+    filled,
+    row_vectors,
+    stripe,
+    widest_vector,
+)
+from fusionfe.executor.schedule.heuristics.matrix import Matrix, team_of
+from fusionfe.executor.schedule.schedule import WARP, Schedule
+from fusionfe.executor.schedule.space import Form, length
+from fusionfe.ir.expr import Load
+from fusionfe.ir.index import Axis
+from fusionfe.ir.nest import Nest, points, stride
+from fusionfe.ir.sizes import exact_quotient
+from fusionfe.options import CompilerOptions
+
+_FEWEST_SWEPT = 16  # Fewer points do not repay values hoisted out of the sweep.
+_LONG_ROW = 2048  # elements
+
+
+def _matrix(nest: Nest, swept: set[Axis], columns: bool) -> Matrix:
+    kept = tuple(axis for axis in nest.order if axis not in swept)
+    return Matrix(nest, kept, tuple(axis for axis in nest.order if axis in swept), columns)
+
+
+def _ragged_run(nest: Nest) -> set[Axis]:
+    """Long rows that vectors do not divide. Swept one by one, no vector straddles two of them."""
+    run = list(nest.order[-1:])
+    for axis in reversed(nest.order[:-1]):
+        if any(stride(a, axis) != stride(a, run[0]) * points(run) for a in nest.accesses):
+            return set(run) if exact_quotient(length(run), 8) is None and length(run) >= _LONG_ROW else set()
+        run.append(axis)
+    return set()
+
+
+def _broadcast_axes(nest: Nest) -> set[Axis]:
+    """Axes along which small operands, such as a channel's scale, stay the same."""
+    swept = set(nest.order[:-1])
+    for load in sorted(nest.loads, key=lambda e: not e.axes.issuperset(nest.order[-1:])):
+        if points(swept - load.axes) >= _FEWEST_SWEPT:
+            swept -= load.axes
+    return swept
+
+
+def _scattered(matrix: Matrix, vector: int) -> list[Load]:
+    """The large loads that take each lane's element by itself."""
+    fastest = matrix.nest.order[-1:]
+    return [
+        load
+        for load in matrix.nest.large_loads
+        if matrix.space.form(load, vector) == Form.SCATTERED
+        or any(index.axes.issuperset(fastest) for index in load.operands)
+    ]
+
+
+def _gathering_vector(matrix: Matrix, vector: int) -> int:
+    """Narrower vectors may lie whole within slices, and keep a warp's single loads to fewer cache lines."""
+    if vector <= 2 or not (loads := _scattered(matrix, vector)):
+        return vector
+    if not _scattered(matrix, vector // 2):
+        return vector // 2  # RoPE, 8x16x2048x72: 26, and 34 in vectors of 8.
+    if max(Counter(load.buffer for load in loads).values()) >= 3:
+        return 2  # 3x3 max pooling, NCHW 64x64x112x112: 53, and 118 in vectors of 8.
+    # Lanes in one row share its masks. Padding those images to 114x114: 75, and 108 in vectors of 8.
+    row = matrix.nest.order[-1].extent
+    fitting = (n for n in (vector, vector // 2, 2) if exact_quotient(row, n) is not None)
+    return next(fitting, vector) if any(load.mask for load in loads) and row > 2 * vector else vector
+
+
+def _stripes(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
+    """They keep a column's operands in registers.
+
+    One bias does not repay that: bias and GELU, 16384x4096, takes 88 flat and 91 in stripes.
+    """
+    if not (swept := _broadcast_axes(nest)):
+        return
+    matrix, widest = _matrix(nest, swept, columns=True), widest_vector(nest)
+    hoisted = [e for e in nest.loads if nest.order[-1] in e.axes and e.axes.isdisjoint(swept)]
+    repays = sum(e.dtype.itemsize for e in hoisted) >= 8 and matrix.elements >= 256
+    if repays and matrix.space.aligned_vector(widest) == widest:
+        vector = _gathering_vector(matrix, widest)
+        width, batch = stripe(matrix, vector, 32), batch_for(nest, vector)
+        rounds = 2 if matrix.elements * matrix.groups >= options.target.sms << 17 else 1
+        yield matrix.pointwise(vector, 256 // width or 1, width, batch * rounds, batch=batch)
+
+
+def elementwise(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
+    if not any(nest.is_transposed(e) and not e.mask and not e.operands for e in nest.large_loads):
+        yield from _stripes(nest, options)
+    # Anything from 128 to 512 threads with 32 to 64 bytes in flight is within 1% on large tensors.
+    # Small ones want more blocks: cross-entropy backward, 16x151936, takes 6.2 with one item, 6.9 with four.
+    rows = _matrix(nest, _ragged_run(nest) or set(nest.axes), columns=False)
+    vector, vectors, peeled = row_vectors(rows)
+    nbytes = 64
+    if not peeled and (narrower := _gathering_vector(rows, vector)) < vector:
+        vector, vectors, nbytes = narrower, rows.elements // narrower, 128
+    many = rows.groups * rows.elements >= 4096 * options.target.sms * vector
+    # Scattered elements take a register each: joining 16384x1001 and 16384x2048 takes 66 so, and 73 in pairs.
+    batch = batch_for(nest, vector, 32 if vector > 2 and _scattered(rows, vector) else nbytes)
+    batch = batch if many else 4 if vector == 1 else 1
+    threads = 512 if many and batch == 1 else 256
+    if rows.kept:  # Blocks share out each ragged row evenly, so that few threads are idle.
+        vectors = capped(vectors, 16 * threads * batch)
+        threads = max(team_of(vectors / (batch * -(-vectors // (threads * batch)))), 2 * WARP)
+    yield filled(rows.pointwise(vector, threads, 1, batch, batch=batch))

@@ -1,0 +1,69 @@
+"""Goes through a nest's schedules for those that can run, and says what the best one costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusionfe.executor.schedule.geometry import Geometry
+from fusionfe.executor.schedule.heuristics import prepared, schedules
+from fusionfe.executor.schedule.schedule import Infeasible
+from fusionfe.ir.nest import Nest, Store, points, traffic
+from fusionfe.ir.sizes import value_of
+from fusionfe.options import CompilerOptions
+
+_SCATTER_PENALTY = 4
+
+
+def geometries(nest: Nest, options: CompilerOptions) -> Iterator[Geometry]:
+    """Best first. If there is none, or a forced schedule cannot run, `Infeasible` says why."""
+    nest = prepared(nest)
+    if options.force and (forced := options.force(nest, next(_proposed(nest, options)).schedule)):
+        yield Geometry(nest, forced, options)
+    else:
+        yield from _proposed(nest, options)
+
+
+def _proposed(nest: Nest, options: CompilerOptions) -> Iterator[Geometry]:
+    refusal: Infeasible | None = Infeasible(
+        "the rows are too wide for their column sums to stay in registers"
+    )
+    for schedule in schedules(nest, options):
+        try:
+            geometry = Geometry(nest, schedule, options)
+            refusal = None
+            yield geometry
+            # The same with twice the registers for a block, unless all these blocks must be resident.
+            if schedule.blocks_per_sm > 1 and (geometry.strided is not None or not geometry.cooperative):
+                yield Geometry(nest, replace(schedule, blocks_per_sm=schedule.blocks_per_sm // 2), options)
+        except Infeasible as error:
+            refusal = refusal and error
+    if refusal:
+        raise refusal
+
+
+def scattered_bytes(nest: Nest, geometry: Geometry | None = None) -> int:
+    """Of the accesses that walk memory in another order than the threads do, and pass through no tile."""
+    if geometry and geometry.transposed:
+        return 0
+    direct = (access for access in nest.accesses if nest.reductions or isinstance(access, Store))
+    return sum(traffic(access) for access in direct if nest.is_transposed(access))
+
+
+def cost(nest: Nest, options: CompilerOptions) -> int:
+    """The nest's time, counted in bytes. `Infeasible` says why it cannot be one kernel."""
+    scattered, launches, partials = scattered_bytes(nest), 1, 0
+    sets = len({reduction.over for reduction in nest.reductions})
+    if scattered or sets > 1 or (sets and options.shared_gpu):
+        geometry = next(_proposed(prepared(nest), replace(options, shared_gpu=False)))
+        if geometry.cooperative and options.shared_gpu:
+            raise Infeasible("one kernel would need the whole GPU at once, and the GPU is shared")
+        scattered = scattered_bytes(nest, geometry)
+        for phase, combine in geometry.combines:
+            if phase is None:
+                results = points(set(nest.axes) - combine.reductions[0].over)
+                launches += 1
+                partials += 2 * value_of(combine.blocks) * results * combine.state_bytes
+    # Partial results stay in L2 if they are few. Where they rival the operands, they count.
+    moved = nest.nbytes + (partials if 4 * partials > nest.nbytes > options.launch_bytes else 0)
+    return launches * options.launch_bytes + moved + (_SCATTER_PENALTY - 1) * scattered

@@ -1,0 +1,178 @@
+"""A loop nest: the stores that one kernel makes, as scalar expressions over shared axes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusionfe.ir.expr import Expr, Load, Mask, Op, Reduced, rewrite, walk
+from fusionfe.ir.index import Axis, Index, Loaded
+from fusionfe.ir.layout import Buffer
+from fusionfe.ir.sizes import value_of
+from fusionfe.records.table import OPS
+
+
+def instructions(op: str) -> int:
+    """Roughly, for one element."""
+    return OPS[op].cost if op in OPS else 1
+
+
+@dataclass(frozen=True)
+class Store:
+    """`value` goes to `offset`, which may have loaded values, where the mask holds."""
+
+    buffer: Buffer
+    offset: Index
+    value: Expr
+    mask: Mask = ()
+
+    @cached_property
+    def address(self) -> Load:
+        """The element that is written, as if it were read."""
+        return Load(self.buffer.dtype, self.buffer, self.offset, self.mask)
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.address.axes
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        """The loaded values in the offset and the mask."""
+        return self.address.operands
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return (self.value, *self.address.operands)
+
+
+Access = Load | Store
+
+
+def points(axes: Iterable[Axis]) -> int:
+    """How many points the axes span at their present sizes: an estimate, with no guard."""
+    return math.prod(value_of(axis.extent) for axis in axes)
+
+
+def traffic(access: Access) -> int:
+    """Bytes that an access moves if caches serve all repeats."""
+    return min(points(access.axes) * access.buffer.dtype.itemsize, access.buffer.nbytes)
+
+
+def stride(access: Access, axis: Axis) -> int:
+    """The first step along an axis, in elements: an estimate, with no guard."""
+    return abs(access.offset.evaluate({axis: 1}) - access.offset.evaluate({}))
+
+
+def memory_order(
+    axes: Sequence[Axis], accesses: Iterable[Access], store_weight: float = 1
+) -> tuple[Axis, ...]:
+    """Outermost first. Heavier accesses decide first."""
+    order: list[Axis] = []
+    for access in sorted(accesses, key=lambda a: -traffic(a) * (store_weight if isinstance(a, Store) else 1)):
+        if len(order) == len(axes):
+            break
+        steps = {axis: stride(access, axis) for axis in axes}
+        place = len(order)
+        for axis in sorted((a for a in axes if steps[a]), key=steps.__getitem__):
+            if axis in order:
+                place = order.index(axis)
+            else:
+                order.insert(place, axis)
+    return (*(axis for axis in axes if axis not in order), *order)
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """Each reduction names its own axes. A store that lacks some axes is made where those are zero."""
+
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        return walk(root for store in self.stores for root in store.roots)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [e for e in self.exprs if isinstance(e, Load)]
+
+    @cached_property
+    def reductions(self) -> list[Reduced]:
+        return [e for e in self.exprs if isinstance(e, Reduced)]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.loads, *self.stores]
+
+    @cached_property
+    def order(self) -> tuple[Axis, ...]:
+        """A scattered store costs more than a load, and far more than one that goes through a tile."""
+        return memory_order(self.axes, self.accesses, store_weight=1.5 if self.reductions else 32)
+
+    @cached_property
+    def reads(self) -> dict[Buffer, int]:
+        """Bytes read of each buffer."""
+        total: dict[Buffer, int] = {}
+        for load in self.loads:
+            total[load.buffer] = min(total.get(load.buffer, 0) + traffic(load), load.buffer.nbytes)
+        return total
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(self.reads.values()) + sum(map(traffic, self.stores))
+
+    @cached_property
+    def instructions(self) -> int:
+        return sum(instructions(e.name) for e in self.exprs if isinstance(e, Op))
+
+    @cached_property
+    def large(self) -> list[Access]:
+        """The accesses that make the memory traffic: few points share an element, so no cache serves them."""
+        total = points(self.axes)
+        return [access for access in self.accesses if 4 * points(access.axes) > total]
+
+    @property
+    def large_loads(self) -> list[Load]:
+        return [access for access in self.large if isinstance(access, Load)]
+
+    def is_transposed(self, access: Access) -> bool:
+        """Contiguous along another axis than the nest's fastest."""
+        return (
+            len(self.axes) > 1
+            and stride(access, self.order[-1]) > 1
+            and any(stride(access, axis) == 1 for axis in self.axes)
+        )
+
+    def rewritten(
+        self,
+        axes: Sequence[Axis],
+        mapping: Mapping[Axis, Index],
+        replace: Callable[[Expr], Expr] = lambda e: e,
+    ) -> Nest:
+        new = rewrite((root for store in self.stores for root in store.roots), mapping, replace)
+
+        def move(index: Index) -> Index:
+            return index.substitute(mapping, lambda atom: Loaded(new[atom.value], atom.extent))
+
+        stores = (
+            Store(s.buffer, move(s.offset), new[s.value], tuple(map(move, s.mask))) for s in self.stores
+        )
+        return Nest(tuple(axes), tuple(stores))
+
+
+@dataclass(frozen=True)
+class HorizontalFusion:
+    """Unrelated nests that may run at the same time, and so can share a launch."""
+
+    nests: tuple[Nest, ...]
+
+    @property
+    def stores(self) -> list[Store]:
+        return [store for nest in self.nests for store in nest.stores]
+
+    @property
+    def reads(self) -> dict[Buffer, int]:
+        return sum((Counter(nest.reads) for nest in self.nests), Counter())

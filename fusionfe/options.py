@@ -1,0 +1,91 @@
+"""Everything besides a program and its inputs that decides what is compiled."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fusionfe.target import Target
+
+__all__ = ["Options"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The user's settings, for `execute`, `explain`, `benchmark` and `differentiable`.
+
+    The same names are keys of `torch.compile(options=)` and of the prims executor's `executor_parameters`.
+    """
+
+    shared_gpu: bool | None = None
+    """No kernel needs the whole GPU at once, so none waits for another stream's kernels, such as NCCL's.
+
+    None means on when the default process group has more than one rank.
+    """
+
+    def __post_init__(self) -> None:
+        if self.shared_gpu not in (True, False, None):
+            raise TypeError(f"shared_gpu must be True, False or None, got {self.shared_gpu!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompilerOptions(Options):
+    """What is passed down through the stages. Tests and the tuning sweep set the fields that users cannot."""
+
+    planned_for: Target | None = None  # in place of the GPU that runs the kernels
+    verify: bool = field(default_factory=lambda: os.environ.get("FUSIONFE_VERIFY") == "1")
+    force: Callable[[Any, Any], Any] | None = None
+    """Gets a nest and its default schedule, and gives the schedule to use, or None for the default."""
+
+    launch_bytes: int = 8 << 20  # A launch costs about as much time as moving this.
+    shortest_row: int = 16  # that is reduced on its own on the way to a total over many rows
+    fewest_horizontal: int = 3  # Nests that share a launch are not compiled in parallel, nor reused.
+    smallest_donation: int = 256 << 20  # bytes; less does not repay the host's time
+    literal_shapes: int = 3  # So many shapes of a program get kernels with literal sizes.
+    int_limit: int = 2**31 - 2**27  # Indices from here on have 64 bits. Idle threads count past the end.
+    # CUDA's limits for one launch. Before version 12.1, parameters had 4096 bytes.
+    most_blocks: int = 2**31 - 1
+    most_parameter_bytes: int = 32764
+
+    @property
+    def target(self) -> Target:
+        assert self.planned_for is not None, "these options have not been resolved"
+        return self.planned_for
+
+    def resolved(self, target: Target) -> CompilerOptions:
+        """With nothing left open, for a call that would run on `target` now."""
+        shared = has_peers() if self.shared_gpu is None else self.shared_gpu
+        return dataclasses.replace(self, shared_gpu=shared, planned_for=self.planned_for or target)
+
+
+DEFAULT = CompilerOptions()
+NAMES = tuple(setting.name for setting in dataclasses.fields(Options))
+
+
+def has_peers() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def compiler_options(options: Options | Mapping[str, Any] | None) -> CompilerOptions:
+    if options is None:
+        return DEFAULT
+    if isinstance(options, CompilerOptions):
+        return options
+    if isinstance(options, Mapping):
+        if unknown := [key for key in options if key not in NAMES]:
+            raise TypeError(f"unknown option {unknown[0]!r}: expected one of {', '.join(map(repr, NAMES))}")
+        return dataclasses.replace(DEFAULT, **options)
+    if not isinstance(options, Options):
+        raise TypeError(f"options must be a fusionfe.Options, got {type(options).__name__}")
+    return dataclasses.replace(DEFAULT, **{name: getattr(options, name) for name in NAMES})
+
+
+def options_among(settings: Mapping[str, Any] | None) -> CompilerOptions:
+    """From a dict that may also have keys which are meant for Inductor or nvFuser."""
+    return compiler_options({key: value for key, value in (settings or {}).items() if key in NAMES})
