@@ -1,4 +1,4 @@
-"""Each kind of schedule on more than 2^31 elements. A small tensor is repeated, so its results are the oracle."""
+"""Each kind of schedule on more than 2^31 elements. A small tensor is repeated, and is the oracle."""
 
 import pytest
 import torch

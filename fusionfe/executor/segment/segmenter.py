@@ -38,8 +38,8 @@ def _footprint(step: Step, options: CompilerOptions) -> dict[object, int]:
     """Bytes touched, by address. Small nests of one size are related too: they can share a launch."""
     if isinstance(step, Call):
         return {memory_of(buffer): buffer.nbytes for buffer in (*reads(step), *writes(step))}
-    stored = {memory_of(store.buffer): traffic(store) for store in step.stores}
-    touched: dict[object, int] = {**stored, **{memory_of(b): count for b, count in step.reads.items()}}
+    touched: dict[object, int] = {memory_of(store.buffer): traffic(store) for store in step.stores}
+    touched.update((memory_of(buffer), count) for buffer, count in step.reads.items())
     if step.nbytes < options.launch_bytes:
         touched[points(step.axes), frozenset(points(r.over) for r in step.reductions)] = 0
     return touched
