@@ -11,7 +11,8 @@ from torch.autograd.forward_ad import unpack_dual
 from fusionfe import torch_private
 from fusionfe.autodiff.batching import for_each_sample
 from fusionfe.fx.decompositions import decompositions
-from fusionfe.fx.program import Program, lower
+from fusionfe.fx.program import lower
+from fusionfe.fx.runner import Program
 
 Tensors = Sequence[Any]  # Some may be None.
 Pure = Callable[[Tensors], Tensors]

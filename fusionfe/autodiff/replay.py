@@ -24,7 +24,8 @@ from fusionfe.autodiff.derivatives import Differentiable, Tensors
 from fusionfe.autodiff.inputs import KeptInputs
 from fusionfe.fx.decompositions import decompositions
 from fusionfe.fx.editing import outputs
-from fusionfe.fx.program import Program, lower
+from fusionfe.fx.program import lower
+from fusionfe.fx.runner import Program
 from fusionfe.fx.seeds import drawn_by, is_seed
 from fusionfe.fx.traced import NORMS, is_random, op_name, tensors_in, traced
 

@@ -1,25 +1,25 @@
-"""Turns a traced graph into a Python function that runs its definitions and the eager calls between them."""
+"""Turns a traced graph into a host program: its definitions, and the eager calls between them."""
 
+import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx import GraphModule, Node
 
 from fusionfe import torch_private
 from fusionfe.definition import FusionDefinition
-from fusionfe.executor.dispatch import executor_for
+from fusionfe.executor.signature import written_slots
+from fusionfe.fx.host import Fused, Host, Kind, Step, Variable, replace_leaves, variables_in
 from fusionfe.fx.placement import Place, Placement, Region, has_effects, is_write
-from fusionfe.fx.recording import blame, is_host_number, record
+from fusionfe.fx.recording import is_host_number, record
 from fusionfe.fx.report import GraphReport, LeftToAten, publish, source_line
-from fusionfe.fx.traced import SYMBOLIC, formula, op_name, plain, traced
-from fusionfe.records.program import RecordError
+from fusionfe.fx.rules import rule_for
+from fusionfe.fx.runner import Program, runner_for
+from fusionfe.fx.traced import SYMBOLIC, formula, is_view, op_name, plain, tensors_in, traced
 
-Program = Callable[[list[Any]], Any]
 _IN_PLACE_VIEWS = {
     "aten.as_strided_",
     "aten.detach_",
@@ -34,13 +34,12 @@ _IN_PLACE_VIEWS = {
 class Lowered:
     """A traced graph as data, with no fake value in it. This is what the disk cache stores."""
 
-    host: GraphModule  # calls of `Fused`, of `Formula` and of eager ops
+    host: Host
     report: GraphReport
 
     def start(self) -> Program:
-        """A function of one list of arguments, which it empties so that each is freed after its last use."""
         publish(self.report)
-        return self.host.forward
+        return runner_for(self.host)
 
 
 def lower(module: GraphModule, kind: str, **settings: Any) -> Program:
@@ -55,7 +54,7 @@ def lowered(module: GraphModule, kind: str, *, strict: bool = False, fuse_random
     if strict and left:
         listed = dict.fromkeys(f"{x.op}: {x.reason}" + (f" ({x.line})" if x.line else "") for x in left)
         raise RuntimeError("fusionfe was asked to fuse every op, but cannot fuse\n  " + "\n  ".join(listed))
-    host = _Host(module, placement)
+    host = _HostBuilder(module, placement)
     for step in placement.steps:
         if isinstance(step, Region):
             host.add_region(step)
@@ -97,27 +96,49 @@ def _changes_a_given_tensor(node: Node) -> bool:
     return node.op != "call_function"
 
 
-class _Host:
-    """Builds the graph that runs in Python."""
-
+class _HostBuilder:
     def __init__(self, module: GraphModule, placement: Placement) -> None:
         self.definitions: list[FusionDefinition] = []
         self._module = module
         self._placement = placement
-        self._graph = Graph()
-        self._nodes: dict[Node, Node] = {}
-        self._numbers: dict[Any, Node] = {}  # by SymPy expression
-        self._readable: dict[
-            Any, tuple[Node, str, tuple[int, ...]]
-        ] = {}  # numbers that a tensor's method gives
-        arguments = self._graph.placeholder("arguments")
-        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-            self._bind(node, self._graph.call_function(operator.getitem, (arguments, position)))
-        self._graph.call_method("clear", (arguments,))
+        self._names = (Variable(f"v{number}") for number in itertools.count())
+        self._steps: list[Step] = []
+        self._constants: dict[Variable, Any] = {}
+        self._nodes: dict[Node, Variable] = {}
+        self._numbers: dict[Any, Variable] = {}  # by SymPy expression
+        self._readable: dict[Any, tuple[Variable, str, tuple[int, ...]]] = {}  # from a tensor's method
+        # They follow the tensor's own step. Any later, they would keep it alive.
+        self._queries: dict[Variable, list[Step]] = {}
+        self._inputs = tuple(map(self._bind, module.graph.find_nodes(op="placeholder")))
 
     def add_call(self, node: Node) -> None:
+        if node in self._nodes:  # a part of an earlier result
+            return
+        if node.op == "get_attr":
+            self._constants[self._bind(node)] = traced(node)
+            return
         operand = self._as_written if op_name(node) == "aten._assert_scalar" else self._value
-        self._bind(node, self._copy(node, operand))
+        args, kwargs = replace_leaves((node.args, node.kwargs), Node, operand)
+        parts: dict[Any, Node] = {user.args[1]: user for user in node.users if _is_part(user, node)}
+        wanted = {None: node, **parts} if len(parts) < len(node.users) else parts
+        written: Any = ()
+        if torch_private.is_op_overload(node.target):
+            written = torch_private.written_arguments(node.target, args, kwargs)
+        self._steps.append(
+            Step(
+                Kind.VIEW if _is_relative_view(node) else Kind.CALL,
+                node.target,
+                args,
+                kwargs,
+                {index: self._name(part) for index, part in wanted.items()},
+                tuple(variables_in(written)),
+                _devices(node),
+                op_name(node),
+                source_line(node),
+            )
+        )
+        for part in wanted.values():
+            self._learn(part)
 
     def add_region(self, region: Region) -> None:
         if not region.outputs and not any(map(is_write, region.nodes)):  # Only its sizes were wanted.
@@ -129,51 +150,68 @@ class _Host:
             if not isinstance(source, Node):
                 inputs.append(self._number(source))
             elif is_host_number(source, region):
-                inputs.append(self._graph.call_method("item", (self._value(source),)))
+                inputs.append(self._add(Kind.CALL, operator.methodcaller("item"), self._value(source)))
             else:
                 inputs.append(self._value(source))
-        # Made by a node of its own, the list is the only owner of each input that is not needed again.
-        boxed = self._graph.call_function(list, (tuple(inputs),))
-        results = self._graph.call_function(Fused(definition, calls, region.device), (boxed,))
-        for position, node in enumerate(region.outputs):
-            self._bind(node, self._graph.call_function(operator.getitem, (results, position)))
+        self._steps.append(
+            Step(
+                Kind.FUSED,
+                Fused(definition, calls, region.device),
+                tuple(inputs),
+                results=dict(enumerate(map(self._bind, region.outputs))),
+                writes=tuple(inputs[slot] for slot in sorted(written_slots(definition.program))),
+                devices=frozenset([region.device]),
+            )
+        )
 
-    def finish(self) -> GraphModule:
+    def finish(self) -> Host:
         (output,) = self._module.graph.find_nodes(op="output")
         results = {node: self._value(node) for node in output.all_input_nodes}
-        for node, host in results.items():
+        for node, variable in results.items():
             if isinstance(traced(node), torch.Tensor) and node.op != "placeholder":
-                results[node] = self._graph.call_function(torch_private.not_a_view, (host,))
-        self._graph.output(map_arg(output.args[0], results.__getitem__))
-        return GraphModule(self._module, self._graph)
+                results[node] = self._add(Kind.VIEW, torch_private.not_a_view, variable)
+        steps = [query for x in (*self._inputs, *self._constants) for query in self._queries.get(x, ())]
+        for step in self._steps:
+            steps += [step, *(query for x in step.results.values() for query in self._queries.get(x, ()))]
+        outputs = replace_leaves(output.args[0], Node, results.__getitem__)
+        return Host(self._inputs, self._constants, tuple(steps), outputs)
 
-    def _copy(self, node: Node, operand: Callable[[Node], Any]) -> Node:
-        args, kwargs = map_arg(node.args, operand), map_arg(node.kwargs, operand)
-        return self._graph.create_node(node.op, node.target, args, kwargs)
+    def _add(self, kind: Kind, target: Any, *args: Any) -> Variable:
+        self._steps.append(Step(kind, target, args, results={None: (result := next(self._names))}))
+        return result
 
     def _as_written(self, node: Node) -> Any:
         """For a run-time check. Tracing has assumed that it holds, so its expression may be just `True`."""
         is_number = self._placement.places[node] is Place.NUMBER
         tensors = [x for x in node.all_input_nodes if isinstance(traced(x), torch.Tensor)]
         if is_number and all(x in self._nodes for x in tensors):
-            return self._copy(node, self._as_written)
+            return self._add(Kind.CALL, node.target, *replace_leaves(node.args, Node, self._as_written))
         return self._value(node)
 
-    def _bind(self, node: Node, host: Node) -> None:
-        self._nodes[node] = host
-        value = traced(node)
+    def _bind(self, node: Node) -> Variable:
+        variable = self._name(node)
+        self._learn(node)
+        return variable
+
+    def _name(self, node: Node) -> Variable:
+        self._nodes[node] = next(self._names)
+        return self._nodes[node]
+
+    def _learn(self, node: Node) -> None:
+        """Notes the symbolic numbers that the node's value gives."""
+        value, variable = traced(node), self._nodes[node]
         if isinstance(value, SYMBOLIC):
             expression = torch_private.expression(value)
-            self._numbers.setdefault(expression, host)
+            self._numbers.setdefault(expression, variable)
             if op_name(node) == "aten._local_scalar_dense" and getattr(expression, "is_Equality", False):
                 # A bool that is read from a tensor is traced as `symbol == 1`.
-                self._numbers.setdefault(expression.lhs, self._graph.call_function(int, (host,)))
+                self._numbers.setdefault(expression.lhs, self._add(Kind.NUMBER, int, variable))
         elif torch_private.has_strides(value):
             numbers: list[Any] = [(size, "size", (dim,)) for dim, size in enumerate(value.shape)]
             numbers += [(stride, "stride", (dim,)) for dim, stride in enumerate(value.stride())]
             for number, method, args in [*numbers, (value.storage_offset(), "storage_offset", ())]:
                 if isinstance(number, torch.SymInt):
-                    self._readable.setdefault(torch_private.expression(number), (host, method, args))
+                    self._readable.setdefault(torch_private.expression(number), (variable, method, args))
 
     def _value(self, node: Node) -> Any:
         if self._placement.places[node] is Place.NUMBER:
@@ -188,39 +226,34 @@ class _Host:
             self.add_call(step)
         return self._nodes[node]
 
-    def _number(self, expression: Any) -> Node:
+    def _number(self, expression: Any) -> Variable:
         if expression in self._numbers:
             return self._numbers[expression]
         if expression in self._readable:
             tensor, method, args = self._readable[expression]
-            with self._graph.inserting_after(tensor):  # Any later, it would keep the tensor alive.
-                host = self._graph.call_method(method, (tensor, *args))
+            kind, variable = Kind.CALL if method == "storage_offset" else Kind.NUMBER, next(self._names)
+            query = Step(kind, operator.methodcaller(method, *args), (tensor,), results={None: variable})
+            self._queries.setdefault(tensor, []).append(query)
         else:
             symbols = sorted(expression.free_symbols, key=str)
             if unknown := [s for s in symbols if s not in self._numbers and s not in self._readable]:
                 raise RuntimeError(f"no argument of the traced graph gives the size {unknown[0]}")
-            host = self._graph.call_function(formula(expression, *symbols), tuple(map(self._number, symbols)))
-        self._numbers[expression] = host
-        return host
+            variable = self._add(Kind.NUMBER, formula(expression, *symbols), *map(self._number, symbols))
+        self._numbers[expression] = variable
+        return variable
 
 
-class Fused:
-    """Runs one definition on a list of inputs, which it empties. `calls` is as in `Recorded`."""
+def _is_part(user: Node, whole: Node) -> bool:
+    return user.target is operator.getitem and user.args[0] is whole and type(user.args[1]) is int
 
-    __name__ = "run_definition"
 
-    def __init__(
-        self, definition: FusionDefinition, calls: list[tuple[str, str]], device: torch.device
-    ) -> None:
-        self.definition, self.calls, self.device = definition, calls, device
-        self.executor = executor_for(definition.program)
+def _is_relative_view(node: Node) -> bool:
+    """`as_strided` counts from the start of the storage."""
+    rule = rule_for(node.target)
+    return is_view(node.target) and rule is not None and rule.is_view and "as_strided" not in op_name(node)
 
-    def __call__(self, inputs: list[Any]) -> list[torch.Tensor]:
-        try:
-            return self.executor.run(inputs, None, self.device, consume=True)
-        except RecordError as error:
-            message = blame(error.reason, *self.calls[error.position])
-            raise RecordError(message, error.position, error.reason) from None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fused, (self.definition, self.calls, self.device)
+def _devices(node: Node) -> frozenset[torch.device]:
+    tensors = tensors_in([[traced(x) for x in node.all_input_nodes], traced(node)])
+    # Attention's random state is traced on another device than it is on.
+    return frozenset(x.device for x in (tensors[:1] if "attention" in op_name(node) else tensors))
