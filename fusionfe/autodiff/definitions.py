@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusionfe import torch_private
 from fusionfe.autodiff.derivatives import Differentiable, has_tangent
-from fusionfe.autodiff.evaluation import Evaluation
+from fusionfe.autodiff.evaluation import Evaluation, is_shift
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.dispatch import executor_for
 from fusionfe.records.inputs import flatten_inputs
@@ -117,6 +117,7 @@ class _Definition:
             for record in self._needed
             for value, type in zip(record.results, record.types)
             if record.op in RANDOM
+            or is_shift(record)
             or (OPS[record.op].kind is WELFORD and type.dtype.is_floating_point)
             or ((record.op == "sum" or record.op in _PRODUCTS) and value not in returned)
         ]

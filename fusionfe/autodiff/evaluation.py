@@ -29,6 +29,11 @@ _REPLACED: dict[str, Callable[..., Tensor]] = {
 _BETTER_DERIVED: dict[str, Callable[..., Tensor]] = {"silu": lambda x: x * x.sigmoid(), "clamp": torch.clamp}
 
 
+def is_shift(record: Record) -> bool:
+    """The maximum that `softmax` and its kin subtract. No result depends on it, so it is a constant."""
+    return record.op == "max" and record.part_of is not None
+
+
 class _Known(torch.autograd.Function):
     """The value that the forward has kept, with the derivatives of the one computed, which is never read."""
 
@@ -78,6 +83,9 @@ class Evaluation(Evaluator):
         for ref, type, x in zip(record.results, record.types, self.compute(record)):
             x = convert_tensor(x, type.dtype).expand(self.shapes.of(ref))
             self.values[ref] = _Known.apply(x, self.values[ref]) if ref in self.values else x
+        if is_shift(record):
+            self.values[record.results[0]] = self.values[record.results[0]].detach()
+            return
         first = self.values[record.results[0]]
         operands = [self.values[ref] for ref in refs_in(record.args) if ref in self.values]
         is_lost = any(x.requires_grad for x in operands) and not first.requires_grad

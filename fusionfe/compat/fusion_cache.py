@@ -1,7 +1,6 @@
 """The process-wide numbering of definitions in the first two generations, and its file."""
 
 import atexit
-import json
 import os
 import tempfile
 import threading
@@ -13,12 +12,9 @@ from typing import Any, ClassVar
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.runtime.disk_cache import cache_root
 from fusionfe.fusion import Fusion
-from fusionfe.records.dtypes import DataType
-from fusionfe.records.program import Const, Program, Ref
-from fusionfe.records.replay import call_again
-from fusionfe.records.table import OPS
+from fusionfe.records import stored
+from fusionfe.records.program import Program
 
-_FORMAT = "fusionfe definitions 1"
 _lock = threading.RLock()
 
 
@@ -98,11 +94,7 @@ class FusionCache:
     def serialize(self, filename: str | os.PathLike[str]) -> None:
         """Saves the definitions and their ids. Kernels are in fusionfe's disk cache already."""
         with _lock:
-            calls = [
-                (number, [(record.op, record.args) for record in fusion.recorder.records])
-                for number, fusion in self._fusions.items()
-            ]
-        text = json.dumps({"format": _FORMAT, "definitions": calls}, default=_encode)
+            text = stored.dumps({number: fusion.program for number, fusion in self._fusions.items()})
         with tempfile.NamedTemporaryFile("w", dir=Path(filename).parent, delete=False) as file:
             file.write(text)
         os.replace(file.name, filename)
@@ -111,10 +103,7 @@ class FusionCache:
         """Replaces the contents. The file is data: nothing in it is run as Python."""
         data = Path(filename).read_bytes()
         try:
-            saved = json.loads(data)
-            if saved["format"] != _FORMAT:
-                raise ValueError(saved["format"])
-            fusions = [(int(number), _record_again(calls)) for number, calls in saved["definitions"]]
+            fusions = [(number, _record_again(calls)) for number, calls in stored.loads(data).items()]
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise RuntimeError(f"{filename} is not a file that fusionfe's serialize() wrote") from error
         with _lock:
@@ -123,37 +112,9 @@ class FusionCache:
                 self._add(number, fusion)
 
 
-def _encode(arg: Any) -> Any:
-    if isinstance(arg, Ref):
-        return {"value": arg.index}
-    if isinstance(arg, Const):
-        parts = [arg.value.real, arg.value.imag] if isinstance(arg.value, complex) else [arg.value]
-        return {"constant": parts, "dtype": arg.type.data_type.name}
-    if isinstance(arg, DataType):
-        return {"dtype": arg.name}
-    raise NotImplementedError(f"fusionfe cannot serialize a definition that calls ops.aten with {arg!r}")
-
-
 def _record_again(calls: list[Any]) -> Fusion:
-    values: list[Any] = []
-
-    def decode(arg: Any) -> Any:
-        match arg:
-            case list():
-                return [decode(item) for item in arg]
-            case {"value": index}:
-                return values[index]
-            case {"constant": [*parts], "dtype": name}:
-                return fd.define_scalar(complex(*parts) if len(parts) > 1 else parts[0], DataType[name])
-            case {"dtype": name}:
-                return DataType[name]
-        return arg
-
     with FusionDefinition() as fd:
-        for op, args in calls:
-            if op not in OPS:
-                raise ValueError(op)
-            values += call_again(fd, op, decode(args))
+        stored.record_calls(fd, calls)
     return fd.fusion
 
 

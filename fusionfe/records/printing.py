@@ -8,14 +8,14 @@ import torch
 from fusionfe.records.arguments import constant, plain_number
 from fusionfe.records.dtypes import Number
 from fusionfe.records.program import Const, Program, Record, Ref
-from fusionfe.records.table import OPS, named
+from fusionfe.records.table import entry_for, named
 from fusionfe.torch_private import is_op_overload
 
 
 def format_program(program: Program, name: str = "nvfuser_fusion", printer: "Printer | None" = None) -> str:
     """The text needs only `FusionDefinition` and `DataType` in scope."""
     printer = printer or Printer()
-    lines = [printer.statement(record) for record in program.records] or ["pass"]
+    lines = [printer.statement(record) for record in program.calls] or ["pass"]
     if any(record.op == "aten" for record in program.records):
         lines.insert(0, "import torch")
     return f"def {name}(fd : FusionDefinition) -> None :\n" + "".join(f"    {line}\n" for line in lines)
@@ -68,10 +68,10 @@ class Printer:
             overload, positional, results = (self._text(args[i]) for i in (0, 1, 3))
             return f"fd.ops.aten({overload}, {positional}, {{{kwargs}}}, {results})"
         texts = []
-        for parameter, arg in zip(OPS[op].parameters.values(), args):
+        for parameter, arg in zip(entry_for(op).parameters.values(), args):
             if parameter.default is parameter.empty:
                 texts.append(self._text(arg))
-            elif arg is not parameter.default:
+            elif type(arg) is not type(parameter.default) or arg != parameter.default:
                 texts.append(f"{parameter.name}={self._text(arg)}")
         return f"fd.ops.{op}({', '.join(texts)})"
 

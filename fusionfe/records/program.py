@@ -150,9 +150,11 @@ class Record:
 
     Tensors and scalars are `Ref` or `Const`, sizes are int or `Ref`, lists are tuples, and dims are not
     negative. `results` and `types` follow from `op` and `args`, so only those two are compared.
+
+    `part_of` is the call of a composite op such as `softmax`, if that has made this record.
     """
 
-    __slots__ = ("args", "op", "origin", "results", "types")
+    __slots__ = ("args", "op", "origin", "part_of", "results", "types")
 
     def __init__(
         self,
@@ -161,12 +163,14 @@ class Record:
         results: tuple[Ref, ...],
         types: tuple[Type, ...],
         origin: Origin,
+        part_of: Record | None = None,
     ) -> None:
         self.op = op
         self.args = args
         self.results = results
         self.types = types
         self.origin = origin
+        self.part_of = part_of
 
     @property
     def line(self) -> str:
@@ -221,6 +225,18 @@ class Program:
         return "\n".join(map(repr, self.records))
 
     @cached_property
+    def calls(self) -> tuple[Record, ...]:
+        """As the user made them: one record for each composite op, in place of its parts."""
+        calls: list[Record] = []
+        for record in self.records:
+            if not calls or calls[-1] is not record.part_of:
+                calls.append(record.part_of or record)
+        known = {value for call in calls for value in call.results}
+        # `fd.fusion.vals()` gives handles of the parts too, and whoever uses one needs it named.
+        is_closed = all(value in known for call in calls for value in refs_in(call.args))
+        return tuple(calls) if is_closed else self.records
+
+    @cached_property
     def inputs(self) -> tuple[Record, ...]:
         return tuple(record for record in self.records if record.op in ("define_tensor", "define_scalar"))
 
@@ -264,4 +280,6 @@ class Program:
     def error(self, record: Record, reason: str) -> RecordError:
         """The error to raise when `record` cannot run."""
         position = next(i for i, candidate in enumerate(self.records) if candidate is record)
-        return RecordError(f"{reason}\n  in {record.op}() at {record.line}", position, reason)
+        return RecordError(
+            f"{reason}\n  in {(record.part_of or record).op}() at {record.line}", position, reason
+        )

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusionfe.records.table import OPS, Tag, named
+from fusionfe.records.table import Tag, entry_for, named
 
 
 def call_again(fd: Any, name: str, args: Sequence[Any]) -> list[Any]:
     """The handles of the results. `args` are a record's, with handles of `fd` for its operands."""
-    op, given = OPS[name], named(name, args)
+    op, given = entry_for(name), named(name, args)
     if name == "aten":
         given["kwargs"] = dict(given["kwargs"])
     elif name == "add_output" and given["alias_input"] is None:

@@ -85,6 +85,9 @@ class OpContext:
 
 
 OPS: dict[str, OpDef] = {}
+COMPOSITES: dict[str, OpDef] = {}
+"""Ops that record the ops they are made of. Only printing and the stored format see them."""
+
 TAGGED: dict[Tag, dict[str, Any]] = {tag: {} for tag in Tag}
 """The ops that have each tag, by name."""
 
@@ -112,9 +115,13 @@ def op(*tags: Tag, **facts: Any) -> Callable[[Method], Method]:
     return decorate
 
 
+def entry_for(name: str) -> OpDef:
+    return OPS.get(name) or COMPOSITES[name]
+
+
 def named(name: str, args: Sequence[Any]) -> dict[str, Any]:
     """An op's args, by the names of its parameters."""
-    return dict(zip(OPS[name].parameters, args, strict=True))
+    return dict(zip(entry_for(name).parameters, args, strict=True))
 
 
 def argument(record: Record, parameter: str) -> Any:

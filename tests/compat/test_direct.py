@@ -46,7 +46,7 @@ def test_module_level_forms(direct, device):
     assert direct.FusionExecutorCache(fusion).execute([torch.ones(1, device=device)])[0].item() == 2
     with pytest.raises(RuntimeError, match="no definition is open"):
         direct.ops.neg(x)
-    assert not hasattr(direct.ops, "softmax")
+    assert not hasattr(direct.ops, "conv2d")
 
 
 def test_ops_of_a_finished_definition_record_into_the_open_one(direct):

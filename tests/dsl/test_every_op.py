@@ -11,7 +11,7 @@ from fusionfe.records import verify
 from fusionfe.records.dtypes import DATA_TYPES, compute_dtype, convert_number
 from fusionfe.records.elementwise import ELEMENTWISE
 from fusionfe.records.ops import Operators
-from fusionfe.records.table import LIBRARY
+from fusionfe.records.table import COMPOSITES, LIBRARY
 from tests.dsl.test_programs import flatten, rebuilt
 from tests.samples import assert_same, operand_grid, special_values
 
@@ -67,7 +67,7 @@ each_dtype = pytest.mark.parametrize("dtype", DATA_TYPES, ids=str)
 
 def test_no_op_is_left_out():
     recording = {name for name in dir(Operators) if hasattr(getattr(Operators, name), "__wrapped__")}
-    assert recording == {*ELEMENTWISE, *ON_MATRICES, *ON_ANY_RANK, *ELSEWHERE}
+    assert recording == {*ELEMENTWISE, *ON_MATRICES, *ON_ANY_RANK, *ELSEWHERE, *COMPOSITES}
 
 
 def elementwise_calls():

@@ -19,6 +19,7 @@ TITLES = {
     "ViewOps": "Copies, sizes and views",
     "ReductionOps": "Reductions",
     "NormalizationOps": "Reductions",
+    "CompositeOps": "Softmax, norms, activations and losses",
     "IndexingOps": "Moving and gathering elements",
     "FactoryOps": "Factories and random numbers",
     "LibraryOps": "Library calls",

@@ -1,11 +1,12 @@
 """`fd.ops`: the entries of the table of ops, by family. `table.py` says what an entry is.
 
-A few methods (`batch_norm`, `rand_like`) are no entries: they record the simpler ops that they are made of.
+Some methods (`softmax`, `batch_norm`, `rand_like`) record the simpler ops that they are made of.
 """
 
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from fusionfe.records.ops.composites import CompositeOps
 from fusionfe.records.ops.factories import FactoryOps
 from fusionfe.records.ops.indexing import IndexingOps
 from fusionfe.records.ops.library import LibraryOps
@@ -20,7 +21,7 @@ def _unsupported(name: str) -> Callable[..., NoReturn]:
     return method
 
 
-class Operators(NormalizationOps, IndexingOps, FactoryOps, LibraryOps):
+class Operators(CompositeOps, NormalizationOps, IndexingOps, FactoryOps, LibraryOps):
     """The operations of a definition."""
 
     def __init__(self, recorder: Recorder) -> None:

@@ -42,7 +42,7 @@ def check_ordered(x: Tensor) -> None:
         raise RuntimeError(f"values of {x.dtype()} cannot be ordered")
 
 
-def _either(dims: Any, dim: int | None) -> Any:
+def either_dims(dims: Any, dim: int | None) -> Any:
     if dims is not None and dim is not None:
         raise TypeError("give either dims or dim")
     return dim if dims is None else dims
@@ -165,7 +165,7 @@ class ReductionOps(ViewOps):
         dim: int | None = None,
     ) -> Tensor:
         """The sum over `dims`, or over all. `arg` is first cast to `dtype`; Bool and integers to Int."""
-        return self._accumulate("sum", arg, _either(dims, dim), keepdim, dtype)
+        return self._accumulate("sum", arg, either_dims(dims, dim), keepdim, dtype)
 
     @reduction(PROD, _accumulated(torch.prod), unrecorded="dim")
     def prod(
@@ -178,7 +178,7 @@ class ReductionOps(ViewOps):
         dim: int | None = None,
     ) -> Tensor:
         """The product over `dims`, or over all. `arg` is first cast to `dtype`; Bool and integers to Int."""
-        return self._accumulate("prod", arg, _either(dims, dim), keepdim, dtype)
+        return self._accumulate("prod", arg, either_dims(dims, dim), keepdim, dtype)
 
     def _extreme(self, name: str, arg: Tensor, dims: Any, keepdim: bool, dtype: DataType) -> Tensor:
         if isinstance(dims, DataType):
@@ -202,7 +202,7 @@ class ReductionOps(ViewOps):
         dim: int | None = None,
     ) -> Tensor:
         """The greatest value over `dims`, or over all. NaN propagates; of no values it is the least one."""
-        return self._extreme("max", arg, _either(dims, dim), keepdim, dtype)
+        return self._extreme("max", arg, either_dims(dims, dim), keepdim, dtype)
 
     @reduction(MIN, _selected(MIN, torch.amin), unrecorded="dtype dim")
     def min(
@@ -215,7 +215,7 @@ class ReductionOps(ViewOps):
         dim: int | None = None,
     ) -> Tensor:
         """The least value over `dims`, or over all. NaN propagates; of no values it is the greatest one."""
-        return self._extreme("min", arg, _either(dims, dim), keepdim, dtype)
+        return self._extreme("min", arg, either_dims(dims, dim), keepdim, dtype)
 
     @reduction(ARGMAX, _selected(ARGMAX, torch.argmax))
     def argmax(self, arg: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
