@@ -1,9 +1,12 @@
 """Every use of a private torch API. Importing this module must stay cheap."""
 
+import copy
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,6 +56,10 @@ def set_extension_submodule(name: str, module: Any) -> None:
 
 def is_op_overload(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload)
+
+
+def is_op_packet(op: object) -> bool:
+    return isinstance(op, torch._ops.OpOverloadPacket)
 
 
 def mutates_arguments(op: Any) -> bool:
@@ -529,7 +536,11 @@ def inductor_falls_back_for_random() -> bool:
     return bool(config.fallback_random)
 
 
-def aot_autograd(graph: Any, inputs: Sequence[Any], **stages: Any) -> Callable[..., Any]:
+def aot_autograd(graph: Any, inputs: Sequence[Any], to_store: bool, **stages: Any) -> tuple[Any, Any]:
+    """The compiled function, and with `to_store` an entry for `aot_function` where there can be one.
+
+    Each compiler gives a function of one list, which it may empty. The entry holds those functions.
+    """
     from torch._dynamo.backends import common
     from torch._functorch import config
 
@@ -543,14 +554,207 @@ def aot_autograd(graph: Any, inputs: Sequence[Any], **stages: Any) -> Callable[.
     remat = "remat_using_tags_for_fwd_loss_bwd_graph"
     if hasattr(config, remat) and not any(node.target is torch.autograd.grad for node in graph.graph.nodes):
         settings[remat] = False
-    with config.patch(settings):
-        return common.aot_autograd(keep_inference_input_mutations=True, **stages)(graph, inputs)
+    for name in [name for name in stages if name.endswith("compiler")]:
+        stages[name] = _output_code_compiler(stages[name], to_store)
+    taking: Any = _taking_entries(graph) if to_store else nullcontext([])
+    with config.patch(settings), taking as entries:
+        function = common.aot_autograd(keep_inference_input_mutations=True, **stages)(graph, inputs)
+    if not entries:
+        return function, None
+    entry, metadata = entries[0], entries[0].runtime_metadata
+    entry.aot_joint_graph_str = entry.aot_forward_graph_str = entry.aot_backward_graph_str = None  # for logs
+    # Made from an entry, the function would pass neither the graph's own tensors nor the tokens of effects.
+    passes_more = (
+        entry.sanitized_aot_config.num_params_buffers or metadata.tokens or metadata.num_backward_tokens
+    )
+    return function, None if passes_more else entry
 
 
-def accepts_boxed_arguments(function: Any) -> Any:
-    """Tells AOTAutograd to pass one list, which the function may empty."""
-    function._boxed_call = True
-    return function
+def _output_code_compiler(compiler: Callable[..., Any], to_store: bool) -> Any:
+    from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+
+    def compile_half(*args: Any) -> Any:
+        return _output_code(compiler(*args))
+
+    return SerializableAOTDispatchCompiler(_output_code_class(), compile_half) if to_store else compile_half
+
+
+def _output_code(function: Callable[..., Any]) -> Any:
+    return _output_code_class()(function)
+
+
+@functools.cache
+def _output_code_class() -> Any:
+    from torch._inductor.output_code import OutputCode
+
+    class Code(OutputCode):
+        def __init__(self, function: Callable[..., Any]) -> None:
+            self.function, self._boxed_call = function, True
+
+        def __call__(self, inputs: Sequence[Any]) -> Any:
+            return self.function(inputs)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _output_code, (self.function,)
+
+        def post_compile(self, *_: Any, **__: Any) -> None:
+            pass
+
+    return Code
+
+
+@contextmanager
+def _taking_entries(graph: Any) -> Iterator[list[Any]]:
+    """AOTAutograd finds nothing in its cache for this graph, and the list gets what it would store there."""
+    from unittest.mock import patch
+
+    from torch._functorch import config
+    from torch._functorch._aot_autograd import autograd_cache
+
+    cache, own_key = autograd_cache.AOTAutogradCache, "fusionfe"
+    make_key, look_up, save = autograd_cache.autograd_cache_key, cache._lookup, cache.save
+    entries: list[Any] = []
+
+    def key_of(module: Any, *args: Any, **kwargs: Any) -> Any:
+        return (own_key, []) if module is graph else make_key(module, *args, **kwargs)
+
+    def found(key: str, *args: Any, **kwargs: Any) -> Any:
+        return None if key == own_key else look_up(key, *args, **kwargs)
+
+    def taken(key: str, entry: Any, *args: Any, **kwargs: Any) -> Any:
+        return entries.append(entry) if key == own_key else save(key, entry, *args, **kwargs)
+
+    settings = ("enable_autograd_cache", "bundled_autograd_cache", "force_non_lazy_backward_lowering")
+    with (
+        tracing_lock(),
+        config.patch(dict.fromkeys(settings, True)),
+        patch.object(autograd_cache, "autograd_cache_key", key_of),
+        patch.object(cache, "_lookup", staticmethod(found)),
+        patch.object(cache, "save", staticmethod(taken)),
+    ):
+        yield entries
+
+
+def aot_function(entry: Any) -> Callable[..., Any]:
+    """The function that `aot_autograd` gave with this entry. Its guards are the caller's business."""
+    entry = copy.copy(entry)
+    entry.guards_expr = None
+    function = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
+    return lambda *args: function(list(args))
+
+
+def compiles_ahead_of_time() -> bool:
+    """Whether `aot_compile` has called the backend."""
+    from torch._functorch import config
+
+    return bool(getattr(config, "bypass_autograd_cache_key", False) and config.bundled_autograd_cache)
+
+
+def serializable_callable() -> Any:
+    """The base class of what a backend gives to `aot_compile`."""
+    from torch._dynamo.aot_compile_types import SerializableCallable
+
+    return SerializableCallable
+
+
+def may_cache_trace() -> bool:
+    """No if the user has turned torch's caches off, or for a part of a graph that DDP has split."""
+    from torch._functorch._aot_autograd.autograd_cache import should_use_local_autograd_cache
+
+    context = torch._guards.TracingContext.try_get()
+    if context is None or context.fakify_first_call or getattr(context, "ddp_optimizer_ctx", None):
+        return False
+    return should_use_local_autograd_cache() and not (is_transforming() or traces_backward_again())
+
+
+def tracing_settings() -> object:
+    """torch's global state that changes what AOTAutograd traces, or how it partitions that."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+    from torch.fx.experimental import _config as fx
+
+    backends, cuda = torch.backends, torch.backends.cuda
+    autocast = [(x, torch.get_autocast_dtype(x)) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)]
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    # Its settings for caches change no trace, and `aot_compile` sets some.
+    partitioner = [
+        x for x in functorch.get_config_copy().items() if "cache" not in x[0] and "lazy" not in x[0]
+    ]
+    return (
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
+        (autocast, torch.is_autocast_cache_enabled(), torch.get_default_dtype(), function_modes()),
+        (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        (*attention, cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
+        torch._C._get_sdp_priority_order(),
+        (backends.cudnn.enabled, backends.cudnn.deterministic, backends.mkldnn.enabled),
+        (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
+        (dynamo.capture_scalar_outputs, dynamo.capture_dynamic_output_shape_ops, dynamo.specialize_float),
+        (fx.backed_size_oblivious, torch.compiler.config.cache_key_tag),
+        partitioner,
+    )
+
+
+def is_static_input(placeholder: torch.fx.Node) -> bool:
+    """Whether Dynamo knows it as a parameter, a buffer or a tensor marked with `mark_static_address`."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def has_checkpoint_policy(module: torch.fx.GraphModule) -> bool:
+    """Whether a function of the user's chooses what this checkpointed region saves."""
+    return "_checkpoint_context_fn" in module.meta
+
+
+def calls_users_code(function: Any) -> bool:
+    """Whether a Python function of torch's in Dynamo's graph may stand for one of the user's."""
+    homes = ("torch._dynamo", "torch._higher_order_ops", "torch._library", "torch.distributed", "torch.utils")
+    return function.__module__.startswith(homes)
+
+
+def symbols_of(sizes: Sequence[torch.SymInt]) -> set[Any]:
+    """Under their first names, and under those that they have since turned out equal to."""
+    return {x for size in sizes for x in (size.node._expr, size.node.expr) if x.is_Symbol}
+
+
+def _guards() -> list[Any]:
+    context = torch._guards.TracingContext.try_get()
+    mode = context.fake_mode if context else None
+    return mode.shape_env.guards if mode and mode.shape_env else []
+
+
+def guards_on(sizes: Sequence[torch.SymInt]) -> str | None:
+    """All that tracing has assumed of these sizes so far, for `adopt_guards`."""
+    symbols = symbols_of(sizes)
+    guards = [guard for guard in _guards() if guard.expr.free_symbols <= symbols]
+    return sizes[0].node.shape_env.produce_guards_expression(sizes, guards=guards) if sizes else None
+
+
+def guards_beyond(sizes: Sequence[torch.SymInt]) -> list[str]:
+    """What tracing has assumed of other symbols, such as floats."""
+    symbols = symbols_of(sizes)
+    return [str(guard.expr) for guard in _guards() if not guard.expr.free_symbols <= symbols]
+
+
+def adopt_guards(guards: str | None, sizes: Sequence[torch.SymInt]) -> bool:
+    """Whether they hold for the present values of the sizes. If so, Dynamo checks them from now on."""
+    if guards is None:
+        return True
+    holds = sizes[0].node.shape_env.evaluate_guards_expression
+    return bool(holds(guards, [int(example_value(size)) for size in sizes]) and holds(guards, sizes))
+
+
+def record_artifact(key: str, content: bytes) -> None:
+    """For `torch.compiler.save_cache_artifacts`, as an entry of AOTAutograd's cache."""
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheArtifact
+    from torch.compiler._cache import CacheArtifactManager
+
+    CacheArtifactManager.record_artifact(AOTAutogradCacheArtifact.type(), key, content)
+
+
+def loaded_artifacts(key: str) -> Path:
+    """The folder in which `torch.compiler.load_cache_artifacts` leaves a file for each such entry."""
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+
+    return Path(AOTAutogradCache._get_tmp_dir_for_key(key))
 
 
 def min_cut_partition(joint: Any, inputs: Any, **options: Any) -> Any:

@@ -12,6 +12,7 @@ from fusionfe.autodiff.derivatives import Differentiable, has_tangent
 from fusionfe.autodiff.evaluation import Evaluation, is_shift
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.dispatch import executor_for
+from fusionfe.options import CompilerOptions, Options, compiler_options
 from fusionfe.records.inputs import flatten_inputs
 from fusionfe.records.program import Program, Record, RecordError, Ref, ref, refs_in
 from fusionfe.records.reduction_kinds import WELFORD
@@ -24,18 +25,20 @@ _PRODUCTS = TAGGED[Tag.PRODUCT]
 _SHAPES_KEPT = 64
 
 
-def differentiable(fd: FusionDefinition) -> Callable[..., tuple[Tensor, ...]]:
+def differentiable(
+    fd: FusionDefinition, *, options: Options | None = None
+) -> Callable[..., tuple[Tensor, ...]]:
     """`fd` as a function of its inputs, whose tuple of outputs can be differentiated any number of times."""
     if not isinstance(fd, FusionDefinition):
         raise TypeError(f"differentiable takes a FusionDefinition, got {type(fd).__name__}")
-    return torch.compiler.disable(_Definition(fd.program).run)
+    return torch.compiler.disable(_Definition(fd.program, compiler_options(options)).run)
 
 
 class _Definition:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, options: CompilerOptions) -> None:
         if not program.outputs:
             raise ValueError("the definition has no output to differentiate")
-        self._program = program
+        self._program, self._options = program, options
         self._needed = program.needed_by(map(program.producer, program.outputs), _is_tensor)
         for record in self._needed:
             if record.op in _REFUSED:
@@ -46,7 +49,7 @@ class _Definition:
         self._writes = self._find_writes(kept)
         self._given = [*read, *kept]
         self._keeping = _also_returning(program, kept)
-        self._executors = executor_for(program), executor_for(self._keeping)
+        self._executors = executor_for(program, options), executor_for(self._keeping, options)
         self._function = functools.lru_cache(_SHAPES_KEPT)(self._specialise)
 
     def run(self, *args: Any) -> tuple[Tensor, ...]:
@@ -74,7 +77,9 @@ class _Definition:
 
     def _specialise(self, inputs: Sequence[Any], _: str, device: torch.device) -> Differentiable:
         with torch_private.without_callers_modes():
-            return Differentiable(Evaluation(self._program, self._needed, self._given, inputs, device))
+            return Differentiable(
+                Evaluation(self._program, self._needed, self._given, inputs, device), self._options
+            )
 
     def _base(self, value: Ref) -> Ref:
         while (record := self._program.producer(value)).op in VIEWS:

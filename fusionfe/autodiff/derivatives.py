@@ -13,6 +13,7 @@ from fusionfe.autodiff.batching import for_each_sample
 from fusionfe.fx.decompositions import decompositions
 from fusionfe.fx.program import lower
 from fusionfe.fx.runner import Program
+from fusionfe.options import CompilerOptions
 
 Tensors = Sequence[Any]  # Some may be None.
 Pure = Callable[[Tensors], Tensors]
@@ -27,8 +28,9 @@ def _trace(function: Callable[..., Tensors], tensors: Tensors) -> Any:
 class Differentiable:
     """A function in torch's ops, from a list of tensors to another, that writes to none of them."""
 
-    def __init__(self, function: Pure, trace: Trace = _trace) -> None:
+    def __init__(self, function: Pure, options: CompilerOptions, trace: Trace = _trace) -> None:
         self._function = function
+        self._options = options
         self._trace = trace
         self._derivatives: dict[Any, Differentiable] = {}
         self._programs: dict[Any, Program] = {}
@@ -42,7 +44,7 @@ class Differentiable:
             return [None] * len(inputs)
         if key not in self._derivatives:
             function = functools.partial(_pull_back, self._function, *key)
-            self._derivatives[key] = Differentiable(function, self._trace)
+            self._derivatives[key] = Differentiable(function, self._options, self._trace)
         derivative, args = self._derivatives[key], [*inputs, *(grad for grad in grads if grad is not None)]
         if torch.is_grad_enabled():
             return derivative.attach(derivative._run(args), args)
@@ -60,7 +62,7 @@ class Differentiable:
             if program is None:
                 with torch_private.without_callers_modes():
                     module = self._trace(lambda *fakes: self._function(fakes), [x.detach() for x in plain])
-                    program = lower(module, "backward")
+                    program = lower(module, "backward", options=self._options)
                 self._programs = dict([*self._programs.items(), (key, program)][-_LAYOUTS_KEPT:])
             return program(plain)
 

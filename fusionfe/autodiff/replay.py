@@ -9,7 +9,7 @@ import copy
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -24,10 +24,11 @@ from fusionfe.autodiff.derivatives import Differentiable, Tensors
 from fusionfe.autodiff.inputs import KeptInputs
 from fusionfe.fx.decompositions import decompositions
 from fusionfe.fx.editing import outputs
-from fusionfe.fx.program import lower
+from fusionfe.fx.program import Lowered
 from fusionfe.fx.runner import Program
 from fusionfe.fx.seeds import drawn_by, is_seed
 from fusionfe.fx.traced import NORMS, is_random, op_name, tensors_in, traced
+from fusionfe.options import CompilerOptions
 
 _NUMBERS_KEPT = 16
 
@@ -43,22 +44,54 @@ class Call(NamedTuple):
     random_states: list[Tensor] | None
 
 
-class Replay:
+class Draw(NamedTuple):
+    op: Any
+    origin: str | None  # the name of its node in Dynamo's graph
+
+
+class Forward:
+    """What a replay must know of a traced graph. It can be pickled, as it needs no fake values afterwards."""
+
     def __init__(
-        self, module: GraphModule, forward: GraphModule, written: Sequence[int], fuse_random: bool
+        self, module: GraphModule, forward: GraphModule, written: Sequence[int], lower: Callable[..., Lowered]
     ) -> None:
         """`module` is Dynamo's graph, and `forward` is AOTAutograd's, which updates the `written` inputs."""
-        self._module, self._forward, self._written = module, forward, frozenset(written)
-        self._fuse_random = fuse_random
-        self._inputs = module.graph.find_nodes(op="placeholder")
-        self._draws = _draws_in(forward)
-        self._devices = list({x.device for node in self._draws for x in tensors_in(traced(node))})
-        self._grad_mode = torch.is_grad_enabled()  # Dynamo guards on it, as on autocast.
-        self._saved_at: dict[int, int] = {}
+        self._graph, self._lower = forward, lower
+        inputs, own_inputs = (part.graph.find_nodes(op="placeholder") for part in (module, forward))
+        draws = _draws_in(forward)
+        self.written = frozenset(written)
+        self.wrapped_numbers = frozenset(i for i, node in enumerate(inputs) if _is_wrapped_number(node))
+        self.tensors = sum(isinstance(traced(x), Tensor) for x in own_inputs)
+        positions = {x: i for i, x in enumerate(own_inputs)}
+        self.passed_on = [positions.get(x) for x in outputs(forward.graph)]  # the input that each result is
+        self.draws = [Draw(drawn_by(node), torch_private.dynamo_origin(node)) for node in draws]
+        self.devices = list({x.device for node in draws for x in tensors_in(traced(node))})
+        self.grad_mode = torch.is_grad_enabled()  # Dynamo guards on it, as on autocast.
         kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-        self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+        self.autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+        self.obstacle = _find_obstacle(module, len(own_inputs), self.written, draws)
+
+    @functools.cached_property
+    def with_draws(self) -> Lowered:
+        """All results stay, so that the graph is cut as before and each draw gets the same numbers."""
+        module = GraphModule(self._graph, copy.deepcopy(self._graph.graph))
+        (output,) = module.graph.find_nodes(op="output")
+        output.args = ((*output.all_input_nodes, *_draws_in(module)),)
+        return self._lower(module, "forward")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return state | {"with_draws": self.with_draws} if self.draws and not self.obstacle else state
+
+
+class Replay:
+    def __init__(self, module: GraphModule, forward: Forward, options: CompilerOptions) -> None:
+        self._module, self._forward, self._options = module, forward, options
+        self._written, self._draws, self._devices = forward.written, forward.draws, forward.devices
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        self._saved_at: dict[int, int] = {}
         self._function = functools.lru_cache(_NUMBERS_KEPT)(self._specialise)
-        self.obstacle = self._find_obstacle()
+        self.obstacle = forward.obstacle
 
     def learn(self, function: Any) -> None:
         """From the `autograd.Function` that AOTAutograd has made of the graph."""
@@ -66,9 +99,8 @@ class Replay:
             self.obstacle = (
                 "it updates an input that needs a gradient, or returns several views of one tensor"
             )
-        positions = {x: i for i, x in enumerate(self._forward.graph.find_nodes(op="placeholder"))}
-        saved = torch_private.saved_for_backward(function, outputs(self._forward.graph))
-        self._saved_at = {positions[x]: index for index, x in enumerate(saved) if x in positions}
+        saved = torch_private.saved_for_backward(function, self._forward.passed_on)
+        self._saved_at = {position: index for index, position in enumerate(saved) if position is not None}
 
     def random_states(self) -> list[Tensor] | None:
         """To be taken before the forward."""
@@ -86,7 +118,7 @@ class Replay:
         given, wanted = call.inputs.unpack(node), torch_private.wanted_gradients(node)
         positions = [i for i, x in enumerate(given) if isinstance(x, Tensor)]
         numbers = {i: x for i, x in enumerate(given) if not isinstance(x, Tensor)}
-        numbers |= {i: given[i].item() for i in positions if _is_wrapped_number(self._inputs[i])}
+        numbers |= {i: given[i].item() for i in self._forward.wrapped_numbers}
         copied = self._written | {i for i in positions if given[i].is_inference()}  # Those cannot be saved.
         args = [x.clone() if i in copied else x for i, x in enumerate(given)]
         draws = self._draw_again(args, call.random_states) if self._draws else []
@@ -96,22 +128,6 @@ class Replay:
         )
         by_position = dict(zip(positions, found))
         return [by_position.get(i) for i in range(len(args))]
-
-    def _find_obstacle(self) -> str | None:
-        for node in self._module.graph.nodes:
-            if torch_private.is_higher_order_op(node.target) or node.op == "call_module":
-                return f"it calls {getattr(node.target, '__name__', node.target)}"
-        if len(self._inputs) != len(self._forward.graph.find_nodes(op="placeholder")):
-            return "some of its inputs overlap or are tensor subclasses"
-        if any(torch_private.is_wrapper_subclass(node.meta.get("example_value")) for node in self._inputs):
-            return "some of its inputs are tensor subclasses"
-        for position in self._written:
-            if not _is_only_a_statistic(self._inputs[position]):
-                return f"it updates its input {self._inputs[position].name} in place"
-        for node in self._draws:
-            if not isinstance(traced(node), Tensor) or torch_private.mutates_arguments(drawn_by(node)):
-                return f"the random values of {op_name(node)} cannot be drawn again"
-        return None
 
     def _draw_again(self, args: Sequence[Any], states: list[Tensor] | None) -> list[Tensor]:
         if states is None:
@@ -126,57 +142,52 @@ class Replay:
 
     @functools.cached_property
     def _forward_with_draws(self) -> Program:
-        """All results stay, so that the graph is cut as before and each draw gets the same numbers."""
-        module = GraphModule(self._forward, copy.deepcopy(self._forward.graph))
-        (output,) = module.graph.find_nodes(op="output")
-        output.args = ((*output.all_input_nodes, *_draws_in(module)),)
-        return lower(module, "forward", fuse_random=self._fuse_random)
+        return self._forward.with_draws.start()
 
     def _specialise(self, numbers: tuple[tuple[int, Any], ...]) -> Differentiable:
-        return Differentiable(functools.partial(self._evaluate, dict(numbers)), self._trace)
+        return Differentiable(functools.partial(self._evaluate, dict(numbers)), self._options, self._trace)
 
     def _evaluate(self, numbers: dict[int, Any], tensors: Tensors) -> Tensors:
         remaining, args = iter(tensors), []
-        for position, node in enumerate(self._inputs):
+        for position in range(len(self._inputs)):
             if position not in numbers:
                 args.append(next(remaining).clone() if position in self._written else next(remaining))
-            elif _is_wrapped_number(node):
+            elif position in self._forward.wrapped_numbers:
                 next(remaining)
                 args.append(SimpleNamespace(item=functools.partial(numbers.get, position)))
             else:
                 args.append(numbers[position])
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self._grad_mode))
+            stack.enter_context(torch.set_grad_enabled(self._forward.grad_mode))
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The other kernels have one derivative only.
-            for kind, dtype in self._autocast.items():
+            for kind, dtype in self._forward.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             return [y if isinstance(y, Tensor) else None for y in _Run(self._module).run(*args)]
 
     def _trace(self, function: Callable[..., Tensors], tensors: Tensors) -> GraphModule:
         """Each random op gives way to the argument that holds what it drew in the forward."""
-        first = sum(isinstance(traced(x), Tensor) for x in self._forward.graph.find_nodes(op="placeholder"))
-        pending: list[tuple[Node, Tensor]] = []
+        pending: list[tuple[Draw, Tensor]] = []
 
         def with_draws(*fakes: Tensor) -> Tensors:
-            pending[:] = zip(self._draws, fakes[first:])
+            pending[:] = zip(self._draws, fakes[self._forward.tensors :])
             return function(*fakes)
 
         def drawn(op: Any, *args: Any, **kwargs: Any) -> Tensor:
-            own = [pair for pair in pending if torch_private.dynamo_origin(pair[0]) == _running.get()]
+            own = [pair for pair in pending if pair[0].origin == _running.get()]
             if not own:  # The forward has dropped it as unused. Then so does the derivative.
                 return NotImplemented
-            (node, values), like = own[0], args[0]
+            (draw, values), like = own[0], args[0]
             shape = like.shape if isinstance(like, Tensor) else like
-            if drawn_by(node) is not op or (isinstance(shape, Sequence) and tuple(shape) != values.shape):
+            if draw.op is not op or (isinstance(shape, Sequence) and tuple(shape) != values.shape):
                 raise refusal(f"the random values of {op} cannot be drawn again")
-            pending[:] = [pair for pair in pending if pair[0] is not node]
+            pending[:] = [pair for pair in pending if pair[0] is not draw]
             return values.clone()
 
-        table = decompositions() | {op: functools.partial(drawn, op) for op in map(drawn_by, self._draws)}
+        table = decompositions() | {op: functools.partial(drawn, op) for op, _ in self._draws}
         module = torch_private.trace_on_fakes(with_draws, tensors, table)
         module.graph.eliminate_dead_code(lambda node: not is_random(node.target) and node.is_impure())
-        if unmatched := [node for node, _ in pending] + _draws_in(module):
-            raise refusal(f"the random values of {drawn_by(unmatched[0])} cannot be drawn again")
+        if unmatched := [draw.op for draw, _ in pending] + list(map(drawn_by, _draws_in(module))):
+            raise refusal(f"the random values of {unmatched[0]} cannot be drawn again")
         return module
 
 
@@ -189,6 +200,26 @@ class _Run(Interpreter):
     def run_node(self, node: Node) -> Any:
         _running.set(node.name)
         return super().run_node(node)
+
+
+def _find_obstacle(
+    module: GraphModule, traced_inputs: int, written: Iterable[int], draws: list[Node]
+) -> str | None:
+    inputs = module.graph.find_nodes(op="placeholder")
+    for node in module.graph.nodes:
+        if torch_private.is_higher_order_op(node.target) or node.op == "call_module":
+            return f"it calls {getattr(node.target, '__name__', node.target)}"
+    if len(inputs) != traced_inputs:
+        return "some of its inputs overlap or are tensor subclasses"
+    if any(torch_private.is_wrapper_subclass(node.meta.get("example_value")) for node in inputs):
+        return "some of its inputs are tensor subclasses"
+    for position in written:
+        if not _is_only_a_statistic(inputs[position]):
+            return f"it updates its input {inputs[position].name} in place"
+    for node in draws:
+        if not isinstance(traced(node), Tensor) or torch_private.mutates_arguments(drawn_by(node)):
+            return f"the random values of {op_name(node)} cannot be drawn again"
+    return None
 
 
 def _draws_in(module: GraphModule) -> list[Node]:

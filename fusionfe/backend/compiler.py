@@ -1,34 +1,24 @@
-"""From a graph of Dynamo's, through AOTAutograd, to fusions."""
+"""The `torch.compile` backend: rewrites a graph of Dynamo's, and loads its trace or makes one."""
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import Graph, GraphModule
 
 from fusionfe import torch_private
-from fusionfe.autodiff.autograd import with_full_backward
 from fusionfe.autodiff.derivatives import has_tangent
-from fusionfe.autodiff.replay import Replay
+from fusionfe.backend import keys, saved
+from fusionfe.backend.cache import Slot
 from fusionfe.backend.passes.attention import simplify_attention
-from fusionfe.backend.passes.partition import partition
-from fusionfe.backend.passes.rewrites import speed_up
-from fusionfe.backend.passes.updates import update_in_place
-from fusionfe.backend.workarounds.overlap import guarded_on_overlap, writes_overlap
-from fusionfe.backend.workarounds.pitfalls import (
-    Untraceable,
-    check_updates,
-    name_of,
-    tracked_aliases,
-    written_inputs,
-)
-from fusionfe.backend.workarounds.saving import backward_buffers
+from fusionfe.backend.tracing import Settings, Traced, in_eager, trace
+from fusionfe.backend.workarounds.overlap import OverlapGuard
+from fusionfe.backend.workarounds.pitfalls import Untraceable, check_updates, name_of, written_inputs
 from fusionfe.backend.workarounds.substitutes import substitute_calls
-from fusionfe.backend.workarounds.views import keep_copies, take_out_views, with_views
-from fusionfe.fx.decompositions import decompositions
-from fusionfe.fx.program import lower
+from fusionfe.backend.workarounds.views import Reader, keep_copies, take_out_views, with_views
+from fusionfe.options import NAMES, options_among
 
 
 def compile_graph(
@@ -39,15 +29,72 @@ def compile_graph(
     mode: Any = None,
 ) -> Callable[..., Any]:
     """The backend. It takes Inductor's modes and options, so that a program needs no other change."""
-    options = options or {}
+    settings = _settings(options or {}, mode)
+    is_ahead = torch_private.compiles_ahead_of_time()
+    graph = _compile(module, example_inputs, settings, is_ahead)
+    if not is_ahead:
+        return graph.start()
+    halves = [half.lowered for half in graph.traced.halves]
+    contents = functools.partial(saved.contents, graph.as_data, halves, keys.cards(module))
+    return saved.Saveable(graph.start(), contents)
+
+
+def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
     if mode is not None and mode not in torch_private.inductor_modes():
         raise ValueError(f"unknown mode {mode!r}; the fusionfe backend takes those of Inductor")
+    own = ("strict", *NAMES)
     for name in options:
-        if name != "strict" and name.replace("-", "_") not in torch_private.inductor_options():
+        if name not in own and name.replace("-", "_") not in torch_private.inductor_options():
             raise ValueError(
-                f"unknown option {name!r}; the fusionfe backend takes 'strict' and those of Inductor"
+                f"unknown option {name!r}; the fusionfe backend takes {', '.join(map(repr, own))} "
+                "and those of Inductor"
             )
-    strict = bool(options.get("strict"))
+    fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
+    return Settings(
+        bool(options.get("strict")),
+        fuse_random,
+        options_among(options),
+        repr((mode, sorted(options.items()))),
+    )
+
+
+@dataclass(frozen=True)
+class _Graph:
+    """All that a compiled function is made from."""
+
+    module: GraphModule  # as rewritten
+    original: Graph
+    settings: Settings
+    traced: Traced
+    views: dict[int, Reader]
+    guard: OverlapGuard | None  # None if the graph cannot be traced at all
+    can_trace: bool = True  # Tracing needs the fake values, which are not saved.
+
+    def as_data(self) -> "_Graph":
+        if self.traced.entry is None and not self.traced.problem:
+            raise RuntimeError(
+                "its graph holds a tensor or has an op with an ordered side effect, or its backward "
+                "cannot be compiled"
+            )
+        return replace(self, traced=self.traced.as_data(), can_trace=False)
+
+    def start(self) -> Callable[..., Any]:
+        module, settings = self.module, self.settings
+        compiled = self.traced.start(module, settings)
+        if self.guard is None:
+            return compiled
+        can_trace = self.can_trace  # The function must not hold `self`, whose entry is large.
+
+        def retrace(args: Sequence[Any]) -> Callable[..., Any]:
+            if can_trace:
+                return trace(module, args, settings).start(module, settings)
+            return in_eager(module, "arguments that overlap otherwise than when it was saved", settings)
+
+        compiled = with_views(self.guard.around(compiled, retrace), self.views)
+        return _carrying_tangents(compiled, module, self.original, settings)
+
+
+def _compile(module: GraphModule, inputs: Sequence[Any], settings: Settings, is_ahead: bool) -> _Graph:
     original = copy.deepcopy(module.graph)
     try:
         check_updates(module.graph)
@@ -55,22 +102,25 @@ def compile_graph(
         keep_copies(module, written)
         views = take_out_views(module, written)
     except Untraceable as what:
-        return _in_eager(module, str(what), strict)
-    fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
+        return _Graph(module, original, settings, Traced((), str(what)), {}, None)
     simplify_attention(module)
     substitute_calls(module)
-    trace = functools.partial(_trace, module, strict=strict, fuse_random=fuse_random)
-    compiled = with_views(guarded_on_overlap(trace, example_inputs), views)
-    return _carrying_tangents(compiled, module, original, strict)
+    slot = Slot(module, inputs, settings)
+    traced = slot.load()
+    if traced is None:
+        traced = trace(module, inputs, settings, to_store=slot.is_usable or is_ahead)
+        if traced.entry is not None:
+            slot.store(traced.as_data())
+    return _Graph(module, original, settings, traced, views, OverlapGuard(inputs, traced.written))
 
 
 def _carrying_tangents(
-    compiled: Callable[..., Any], module: GraphModule, original: Graph, strict: bool
+    compiled: Callable[..., Any], module: GraphModule, original: Graph, settings: Settings
 ) -> Callable[..., Any]:
     """Tracing does not see forward-mode tangents, and Dynamo does not guard on them."""
     names = {name_of(node).lstrip("_") for node in original.nodes}
     eager = functools.cache(
-        lambda: _in_eager(GraphModule(module, original), "a forward-mode tangent", strict)
+        lambda: in_eager(GraphModule(module, original), "a forward-mode tangent", settings)
     )
 
     def run(*args: Any) -> Any:
@@ -85,58 +135,3 @@ def _carrying_tangents(
         return eager()(*args) if is_dual or "make_dual" in names else compiled(*args)
 
     return run
-
-
-def _in_eager(module: GraphModule, what: str, strict: bool) -> Callable[..., Any]:
-    problem = f"torch's tracing would get {what} wrong"
-    if strict:
-        raise RuntimeError(problem)
-    warnings.warn(f"fusionfe runs this graph in eager: {problem}", stacklevel=1)
-    return module.forward
-
-
-def _trace(
-    module: GraphModule, inputs: Sequence[Any], strict: bool, fuse_random: bool
-) -> tuple[Callable[..., Any], Sequence[int]]:
-    """The compiled function, and the positions of the arguments that it may write to."""
-    count = len(inputs)  # torch keeps the compilers below for good, so they must not hold the inputs.
-    written: Sequence[int] = range(count)
-    # Where AOTAutograd merges overlapping arguments, it makes such results from the wrong tensor.
-    if tracked_aliases(module.graph) and writes_overlap(inputs, written_inputs(module.graph)):
-        update = "an update of overlapping arguments beside results that share memory"
-        return _in_eager(module, update, strict), written
-    forward: GraphModule | None = None  # if there is a backward
-
-    def compile_half(kind: str, half: GraphModule, _: Any) -> Any:
-        nonlocal written, forward
-        if kind == "forward":
-            forward = half
-        elif kind == "inference":
-            speed_up(half.graph)
-        if kind != "backward":  # Nothing says which of a backward's inputs overlap.
-            update_in_place(half.graph, torch_private.results_on_inputs(), strict)
-        flags = torch_private.written_inputs() if kind != "backward" else None
-        # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
-        if flags is not None and (len(flags) == count or not any(flags)):
-            written = [position for position, flag in enumerate(flags) if flag]
-        program = lower(half, kind, strict=strict, fuse_random=fuse_random)
-        return torch_private.accepts_boxed_arguments(lambda arguments: program(arguments))
-
-    compiled = torch_private.aot_autograd(
-        module,
-        inputs,
-        fw_compiler=functools.partial(compile_half, "forward"),
-        bw_compiler=functools.partial(compile_half, "backward"),
-        inference_compiler=functools.partial(compile_half, "inference"),
-        partition_fn=functools.partial(partition, fuse_random=fuse_random),
-        decompositions=decompositions(fuse_random),
-    )
-    if forward is None:
-        return compiled, written
-    is_one_to_one = len(forward.graph.find_nodes(op="placeholder")) == count
-    buffers = backward_buffers(forward.graph) if is_one_to_one else []
-    if buffers and writes_overlap(inputs, buffers):  # AOTAutograd merges only what the forward writes to.
-        compiled = _in_eager(module, "a backward's update of overlapping arguments", strict)
-    else:
-        compiled = with_full_backward(compiled, Replay(module, forward, written, fuse_random))
-    return compiled, [*written, *buffers]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusionfe.executor.cache import load_or_compile
 from fusionfe.executor.failure import internal_error, is_our_fault
 from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Key, Keys, surroundings
 from fusionfe.executor.launcher import Bind, Run, Watch, launcher_for
@@ -150,7 +151,7 @@ class Executor:
         # Guards hold only for sizes and strides that are as declared, so a known family needs no more checks.
         if key is not None and (kind := self._families.get(self._keys.family(inputs, backend, device))):
             run = self._rebind(inputs, key, kind)
-        run = run or self._prepare(inputs, backend, device)
+        run = run or self.prepare(inputs, backend, device)
         launcher = self.latest
         try:
             return run(inputs, consume)
@@ -159,7 +160,8 @@ class Executor:
             where = torch.device("cuda" if isinstance(error, LaunchError) else "cpu")
             raise internal_error(error, self.program, given, where, history) from error
 
-    def _prepare(self, inputs: Sequence[Any], backend: str | None, wanted: torch.device | None) -> Run:
+    def prepare(self, inputs: Sequence[Any], backend: str | None, wanted: torch.device | None) -> Run:
+        """Checks the inputs and compiles for them. Nothing runs."""
         device = check_inputs(self.program, inputs, wanted)
         if any(map(is_zero_tensor, inputs)):  # Autograd gives those, and they have no memory to read.
             return lambda inputs, consume: self._run_resolved(inputs, backend, wanted)
@@ -237,7 +239,9 @@ class Executor:
         signature = Signature(inputs, device, overlaps, self.history, kind.options.literal_shapes)
         try:
             with plain_tensors():
-                executable, kernels = compile_program(self.program, signature, runtime, kind.options)
+                # A watcher may look at schedules, which are not stored.
+                build = compile_program if self._watch else load_or_compile
+                executable, kernels = build(self.program, signature, runtime, kind.options)
                 bind = launcher_for(executable, kernels, runtime, self._watch)
         except Exception as error:
             if is_our_fault(error):

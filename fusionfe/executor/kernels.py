@@ -58,7 +58,7 @@ def candidates(step: Nest | HorizontalFusion, options: CompilerOptions) -> Itera
     yield [launch for nest in step.nests for launch in next(_nest_candidates(nest, options))]
 
 
-def _can_run(launch: Launch, loaded: LoadedKernel) -> bool:
+def can_run(launch: Launch, loaded: LoadedKernel) -> bool:
     if not launch.kernel.cooperative and launch.kernel.cluster == 1:
         return True
     resident = loaded.resident_blocks
@@ -76,7 +76,7 @@ def load_best(
         pending = {number: pending[number] for number in tried}
         for number, launches in tried.items():
             loaded = {launch: next(kernels) for launch in launches}
-            if all(map(_can_run, loaded, loaded.values())):
+            if all(map(can_run, loaded, loaded.values())):
                 spilled = max(kernel.spilled_bytes for kernel in loaded.values())
                 if number not in best or 2 * spilled < best[number][0]:
                     best[number] = spilled, loaded

@@ -128,6 +128,14 @@ class Signature:
             argument = Argument(x.dtype, self._layout(slot, x), slot, region, aligned_to)
             self.arguments[slot] = argument if twin == slot else self.arguments[twin]
 
+    def tensors_key(self) -> object:
+        """Before planning, its repr has all that the planner can learn of the inputs in memory."""
+        return self.arguments, self.definitions, self.guards.conditions, self.seen
+
+    def numbers_key(self) -> object:
+        """Likewise for `number`."""
+        return self._scalars, self._history if len(self._history) >= self._literal_shapes else None
+
     def _layout(self, slot: int, x: torch.Tensor) -> Layout:
         shape = tuple(self._size(f"shapes[{slot}][{dim}]", size) for dim, size in enumerate(x.shape))
         strides: list[Size] = [0] * x.ndim

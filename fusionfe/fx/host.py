@@ -11,6 +11,7 @@ import torch
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.dispatch import executor_for
 from fusionfe.fx.recording import blame
+from fusionfe.options import CompilerOptions
 from fusionfe.records.program import RecordError
 
 
@@ -84,10 +85,16 @@ class Fused:
     """Runs one definition on a list of inputs, which it empties. `calls` is as in `Recorded`."""
 
     def __init__(
-        self, definition: FusionDefinition, calls: Sequence[tuple[str, str]], device: torch.device
+        self,
+        definition: FusionDefinition,
+        calls: Sequence[tuple[str, str]],
+        device: torch.device,
+        options: CompilerOptions,
+        examples: list[Any] | None,
     ) -> None:
         self.definition, self.calls, self.device = definition, calls, device
-        self.executor = executor_for(definition.program)
+        self.examples = examples  # the numbers and `Outline`s that tracing saw, if it knew them all
+        self.executor = executor_for(definition.program, options)
 
     def __call__(self, inputs: list[Any]) -> list[torch.Tensor]:
         try:
@@ -97,4 +104,4 @@ class Fused:
             raise RecordError(message, error.position, error.reason) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fused, (self.definition, self.calls, self.device)
+        return Fused, (self.definition, self.calls, self.device, self.executor.options, self.examples)

@@ -18,7 +18,10 @@ from fusionfe.fx.recording import is_host_number, record
 from fusionfe.fx.report import GraphReport, LeftToAten, publish, source_line
 from fusionfe.fx.rules import rule_for
 from fusionfe.fx.runner import Program, runner_for
-from fusionfe.fx.traced import SYMBOLIC, formula, is_view, op_name, plain, tensors_in, traced
+from fusionfe.fx.traced import SYMBOLIC, example, formula, is_view, op_name, plain, tensors_in, traced
+from fusionfe.options import DEFAULT, CompilerOptions
+from fusionfe.records.dtypes import convert_number
+from fusionfe.records.inputs import Outline
 
 _IN_PLACE_VIEWS = {
     "aten.as_strided_",
@@ -46,7 +49,14 @@ def lower(module: GraphModule, kind: str, **settings: Any) -> Program:
     return lowered(module, kind, **settings).start()
 
 
-def lowered(module: GraphModule, kind: str, *, strict: bool = False, fuse_random: bool = True) -> Lowered:
+def lowered(
+    module: GraphModule,
+    kind: str,
+    *,
+    strict: bool = False,
+    fuse_random: bool = True,
+    options: CompilerOptions = DEFAULT,
+) -> Lowered:
     """The graph's nodes must carry their fake values. With `strict`, an op left to ATen is an error."""
     _tidy(module)
     placement = Placement(module.graph, fuse_random)
@@ -54,7 +64,7 @@ def lowered(module: GraphModule, kind: str, *, strict: bool = False, fuse_random
     if strict and left:
         listed = dict.fromkeys(f"{x.op}: {x.reason}" + (f" ({x.line})" if x.line else "") for x in left)
         raise RuntimeError("fusionfe was asked to fuse every op, but cannot fuse\n  " + "\n  ".join(listed))
-    host = _HostBuilder(module, placement)
+    host = _HostBuilder(module, placement, options)
     for step in placement.steps:
         if isinstance(step, Region):
             host.add_region(step)
@@ -65,7 +75,7 @@ def lowered(module: GraphModule, kind: str, *, strict: bool = False, fuse_random
         for node, place in placement.places.items()
         if place in (Place.FUSED, Place.WRITE) and node.target is not operator.getitem
     )
-    return Lowered(host.finish(), GraphReport(kind, fused, left, tuple(host.definitions)))
+    return Lowered(host.finish(), GraphReport(kind, fused, left, tuple(host.definitions), options))
 
 
 def _tidy(module: GraphModule) -> None:
@@ -97,15 +107,17 @@ def _changes_a_given_tensor(node: Node) -> bool:
 
 
 class _HostBuilder:
-    def __init__(self, module: GraphModule, placement: Placement) -> None:
+    def __init__(self, module: GraphModule, placement: Placement, options: CompilerOptions) -> None:
         self.definitions: list[FusionDefinition] = []
         self._module = module
         self._placement = placement
+        self._options = options
         self._names = (Variable(f"v{number}") for number in itertools.count())
         self._steps: list[Step] = []
         self._constants: dict[Variable, Any] = {}
         self._nodes: dict[Node, Variable] = {}
         self._numbers: dict[Any, Variable] = {}  # by SymPy expression
+        self._examples: dict[Any, Any] = {}  # their values in the traced call
         self._readable: dict[Any, tuple[Variable, str, tuple[int, ...]]] = {}  # from a tensor's method
         # They follow the tensor's own step. Any later, they would keep it alive.
         self._queries: dict[Variable, list[Step]] = {}
@@ -153,10 +165,13 @@ class _HostBuilder:
                 inputs.append(self._add(Kind.CALL, operator.methodcaller("item"), self._value(source)))
             else:
                 inputs.append(self._value(source))
+        examples = [self._example(source, region) for source in sources]
         self._steps.append(
             Step(
                 Kind.FUSED,
-                Fused(definition, calls, region.device),
+                Fused(
+                    definition, calls, region.device, self._options, None if None in examples else examples
+                ),
                 tuple(inputs),
                 results=dict(enumerate(map(self._bind, region.outputs))),
                 writes=tuple(inputs[slot] for slot in sorted(written_slots(definition.program))),
@@ -179,6 +194,20 @@ class _HostBuilder:
     def _add(self, kind: Kind, target: Any, *args: Any) -> Variable:
         self._steps.append(Step(kind, target, args, results={None: (result := next(self._names))}))
         return result
+
+    def _example(self, source: Any, region: Region) -> Any:
+        """An input of a definition as it was traced, or None if that depends on a tensor's contents."""
+        if not isinstance(source, Node):
+            symbols = sorted(source.free_symbols, key=str)
+            values = [self._examples.get(symbol) for symbol in symbols]
+            return None if None in values else formula(source, *symbols)(*values)
+        x = traced(source)
+        if is_host_number(source, region):
+            return convert_number(1, x.dtype)
+        shape, strides = (tuple(map(example, sizes)) for sizes in (x.shape, x.stride()))
+        if None in (*shape, *strides, offset := example(x.storage_offset())):
+            return None
+        return Outline(shape, strides, x.dtype, x.device, offset % 16)
 
     def _as_written(self, node: Node) -> Any:
         """For a run-time check. Tracing has assumed that it holds, so its expression may be just `True`."""
@@ -203,6 +232,7 @@ class _HostBuilder:
         if isinstance(value, SYMBOLIC):
             expression = torch_private.expression(value)
             self._numbers.setdefault(expression, variable)
+            self._examples[expression] = example(value)
             if op_name(node) == "aten._local_scalar_dense" and getattr(expression, "is_Equality", False):
                 # A bool that is read from a tensor is traced as `symbol == 1`.
                 self._numbers.setdefault(expression.lhs, self._add(Kind.NUMBER, int, variable))
@@ -212,6 +242,7 @@ class _HostBuilder:
             for number, method, args in [*numbers, (value.storage_offset(), "storage_offset", ())]:
                 if isinstance(number, torch.SymInt):
                     self._readable.setdefault(torch_private.expression(number), (variable, method, args))
+                    self._examples[torch_private.expression(number)] = example(number)
 
     def _value(self, node: Node) -> Any:
         if self._placement.places[node] is Place.NUMBER:

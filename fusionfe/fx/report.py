@@ -13,6 +13,7 @@ from torch.fx import Node
 from fusionfe.definition import FusionDefinition
 from fusionfe.explain import Report, markup, words
 from fusionfe.fusion import FusionExecutorCache
+from fusionfe.options import DEFAULT, CompilerOptions
 
 TORCH_SOURCE = os.path.dirname(torch.__file__) + os.sep
 
@@ -32,10 +33,11 @@ class GraphReport(markup.Display):
     fused: Counter[str]
     left_to_aten: tuple[LeftToAten, ...]
     definitions: tuple[FusionDefinition, ...]
+    options: CompilerOptions = DEFAULT
 
     def explain(self) -> list[Report]:
         """The report of each definition that has run, for its latest inputs."""
-        caches = (FusionExecutorCache(definition.fusion) for definition in self.definitions)
+        caches = (FusionExecutorCache(definition.fusion, self.options) for definition in self.definitions)
         return [cache.explain_latest() for cache in caches if cache.executor.latest]
 
     def _headline(self) -> str:

@@ -13,7 +13,7 @@ from fusionfe.ir.expr import Expr, Mask
 from fusionfe.ir.index import Index, Loaded
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import Shape
-from fusionfe.records.program import Ref
+from fusionfe.records.program import Record, Ref
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -146,6 +146,7 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # views, sizes, parameters and plain numbers
     results: tuple[Buffer, ...]
+    record: Record  # from which `function` is made
 
     @property
     def views(self) -> list[View]:

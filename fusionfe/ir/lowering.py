@@ -197,7 +197,7 @@ class _Lowering:
             layouts = [Layout(layout.shape, strides) for layout, strides in zip(layouts, declared)]
         results = tuple(Buffer(type.dtype, layout) for type, layout in zip(record.types, layouts))
         name = str(record.args[0]) if record.op == "aten" else record.op
-        self.memory.effects[Call(name, function, arguments, results)] = None
+        self.memory.effects[Call(name, function, arguments, results, record)] = None
         return [fresh(result, result.dtype, result.layout) for result in results]
 
     def _checked_index(self, record: Record) -> View:

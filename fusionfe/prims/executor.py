@@ -10,12 +10,13 @@ import torch
 from torch.fx import GraphModule
 
 from fusionfe import torch_private
+from fusionfe.options import DEFAULT, NAMES, CompilerOptions, options_among
 from fusionfe.prims.mode import TorchRefsNvfuserCapabilityMode
 from fusionfe.prims.tracing import Trace, trace
 
 _EXECUTORS = ("aten", "nvfuser", "strictly_nvfuser")
 # `allow_single_op_fusion` changes nothing: a lone op always runs as a generated kernel.
-_PARAMETERS = ("use_python_fusion_cache", "allow_single_op_fusion")
+_PARAMETERS = ("use_python_fusion_cache", "allow_single_op_fusion", *NAMES)
 _TRACES_KEPT = 64  # for each function or graph
 _TRACES_BEFORE_WARNING = 8
 
@@ -61,18 +62,19 @@ class _Traces:
             raise ValueError(f"executor must be one of {', '.join(_EXECUTORS)}, got {executor!r}")
         if parameters and (unknown := [name for name in parameters if name not in _PARAMETERS]):
             raise ValueError(f"unknown executor parameter {unknown[0]!r}; there are {', '.join(_PARAMETERS)}")
+        options = options_among(parameters) if parameters else DEFAULT
         # Inside another trace or a transform, the function becomes a part of that.
         if executor == "aten" or torch_private.is_tracing() or torch_private.is_transforming():
             return fn(*args, **kwargs)
         use_cache = not parameters or parameters.get("use_python_fusion_cache", True)
-        settings = _settings(executor)
+        settings = _settings(executor, options)
         found = self._find(settings, fn, args, kwargs) if use_cache else None
         if found is None:
             with torch_private.tracing_lock():
                 # Another thread may have made the trace meanwhile.
                 found = self._find(settings, fn, args, kwargs) if use_cache else None
                 if found is None:
-                    found = trace(fn, args, kwargs, strict=executor == "strictly_nvfuser")
+                    found = trace(fn, args, kwargs, executor == "strictly_nvfuser", options)
                     if use_cache:
                         self._keep(settings, found[0])
         return found[0].run(found[1])
@@ -102,10 +104,11 @@ class _Traces:
 _graph_traces: "weakref.WeakKeyDictionary[GraphModule, _Traces]" = weakref.WeakKeyDictionary()
 
 
-def _settings(executor: str) -> object:
-    """torch's global state that a trace depends on."""
+def _settings(executor: str, options: CompilerOptions) -> object:
+    """The caller's choices and torch's global state, on which a trace depends."""
     return (
         executor,
+        options,
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),

@@ -352,7 +352,6 @@ def _gate(x, w):
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 13), reason="aot_compile is not on by default")
-@pytest.mark.xfail(strict=True, reason="a compiled function cannot be serialised")
 def test_saved_function_is_loaded_again(device, compiled, check, tmp_path):
     """A function that is compiled ahead of time can be written to a file and read back."""
 

@@ -14,32 +14,45 @@ from fusionfe import torch_private
 from fusionfe.fx.traced import example
 from fusionfe.ir.layout import Layout
 
-Trace = Callable[[Sequence[Any]], tuple[Callable[..., Any], Sequence[int]]]
 _RETRACES_KEPT = 16
 
 
-def guarded_on_overlap(trace: Trace, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """`trace(inputs)` gives a compiled function and the positions of the arguments that it may write to."""
-    compiled, written = trace(example_inputs)
-    tensors = _tensors(example_inputs)
-    if not written or len(tensors) < 2:
-        return compiled
-    overlaps = functools.partial(_overlaps, tensors, frozenset(written))
-    traced_overlaps = overlaps(example_inputs)
-    retraced: dict[Hashable, Callable[..., Any]] = {}
+class OverlapGuard:
+    """How the example inputs overlap those of them that are `written`."""
 
-    def run(*args: Any) -> Any:
-        found = overlaps(args)
-        if found == traced_overlaps:
-            return compiled(*args)
-        # Outside Dynamo all sizes and numbers become constants.
-        key = found, tuple((x.shape, x.stride()) if torch_private.has_strides(x) else repr(x) for x in args)
-        function = retraced[key] = retraced.pop(key) if key in retraced else trace(args)[0]
-        if len(retraced) > _RETRACES_KEPT:
-            del retraced[next(iter(retraced))]
-        return function(*args)
+    def __init__(self, example_inputs: Sequence[Any], written: Sequence[int]) -> None:
+        self._tensors, self._written = _tensors(example_inputs), frozenset(written)
+        self._traced = _overlaps(self._tensors, self._written, example_inputs) if written else ()
 
-    return run
+    def around(
+        self, compiled: Callable[..., Any], retrace: Callable[[Sequence[Any]], Callable[..., Any]]
+    ) -> Callable[..., Any]:
+        if not self._written or len(self._tensors) < 2:
+            return compiled
+        overlaps, traced_overlaps = functools.partial(_overlaps, self._tensors, self._written), self._traced
+        retraced: dict[Hashable, Callable[..., Any]] = {}
+
+        def run(*args: Any) -> Any:
+            found = overlaps(args)
+            if found == traced_overlaps:
+                return compiled(*args)
+            # Outside Dynamo all sizes and numbers become constants.
+            layouts = ((x.shape, x.stride()) if torch_private.has_strides(x) else repr(x) for x in args)
+            key = found, tuple(layouts)
+            function = retraced[key] = retraced.pop(key) if key in retraced else retrace(args)
+            if len(retraced) > _RETRACES_KEPT:
+                del retraced[next(iter(retraced))]
+            return function(*args)
+
+        return run
+
+
+def overlaps_among(args: Sequence[Any]) -> Hashable:
+    """Which arguments share a storage, and how they lie on it. AOTAutograd may merge them all."""
+    sharing: dict[int, list[int]] = {}
+    for position in _tensors(args):
+        sharing.setdefault(torch_private.storage_id()(args[position]), []).append(position)
+    return tuple(tuple((i, *_layout(args[i])) for i in group) for group in sharing.values() if len(group) > 1)
 
 
 def writes_overlap(args: Sequence[Any], written: Sequence[int]) -> bool:

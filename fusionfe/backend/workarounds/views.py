@@ -18,7 +18,7 @@ from fusionfe import torch_private
 from fusionfe.backend.workarounds.pitfalls import RESHAPES, Untraceable, aliases, name_of, tensor_of
 from fusionfe.fx.traced import formula, has_unknown_size, is_dense, is_static, plain, same
 
-Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments, followed by its results
+Reader = Callable[[Sequence[Any]], Any]  # of the graph's arguments, followed by its results; picklable
 _MAY_COPY = ("contiguous", *RESHAPES)
 
 
@@ -97,25 +97,35 @@ def _view(result: Any, inputs: list[Node], symbols: dict[Any, Reader]) -> Reader
         if is_static(numbers) or (same(x.storage_offset(), 0) and not has_unknown_size(x) and is_dense(x)):
             return None
         raise Untraceable("a returned view of an updated slice")
-    rank = y.ndim
+    return functools.partial(_strided, position, is_tracked, y.ndim, readers)
 
-    def view(args: Sequence[Any]) -> Tensor:
-        base = args[position] if is_tracked else args[position].detach()
-        offset, *layout = (read(args) for read in readers)
-        return base.as_strided(layout[:rank], layout[rank:], base.storage_offset() + offset)
 
-    return view
+def _strided(
+    position: int, is_tracked: bool, rank: int, readers: list[Reader], args: Sequence[Any]
+) -> Tensor:
+    base = args[position] if is_tracked else args[position].detach()
+    offset, *layout = (read(args) for read in readers)
+    return base.as_strided(layout[:rank], layout[rank:], base.storage_offset() + offset)
 
 
 def _reader(number: Any, symbols: dict[Any, Reader]) -> Reader | None:
     if isinstance(number, int):
-        return lambda args: number
+        return functools.partial(_constant, number)
     expression = torch_private.expression(number)
     needed = sorted(expression.free_symbols, key=str)
     if not symbols.keys() >= set(needed):
         return None
-    function, readers = formula(expression, *needed), [symbols[symbol] for symbol in needed]
-    return lambda args: function(*(read(args) for read in readers))
+    return functools.partial(
+        _worked_out, formula(expression, *needed), [symbols[symbol] for symbol in needed]
+    )
+
+
+def _constant(number: int, _: Sequence[Any]) -> int:
+    return number
+
+
+def _worked_out(function: Callable[..., Any], readers: list[Reader], args: Sequence[Any]) -> Any:
+    return function(*(read(args) for read in readers))
 
 
 def _symbols(inputs: list[Node]) -> dict[Any, Reader]:

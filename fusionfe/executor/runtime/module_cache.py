@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
+from fusionfe.executor.runtime import disk_cache
 from fusionfe.executor.runtime.interface import Kernel
 from fusionfe.executor.runtime.stats import counts
 
@@ -32,6 +33,8 @@ class ModuleCache(Generic[Binary, Module]):
     def get(self, kernels: Sequence[Kernel]) -> list[Module]:
         with self._lock:
             found = {k.source: self._modules[k.source] for k in kernels if k.source in self._modules}
+        if disk_cache.is_recording():  # It wants all the binaries, and only the disk has those.
+            found = {}
         counts.memory_cache_hits += sum(k.source in found for k in kernels)
 
         missing = list({k.source: k for k in kernels if k.source not in found}.values())

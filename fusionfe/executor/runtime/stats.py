@@ -12,6 +12,11 @@ class Stats:
     memory_cache_hits: int = 0
     """Kernels asked for again while still loaded."""
     disk_cache_hits: int = 0
+    """Kernels found on disk."""
+    executable_cache_hits: int = 0
+    """Definitions whose plan for some inputs was found on disk."""
+    graph_cache_hits: int = 0
+    """Graphs of `torch.compile` whose trace was found on disk."""
 
 
 counts = Stats()

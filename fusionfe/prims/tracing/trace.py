@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Node
 from fusionfe import torch_private
 from fusionfe.fx.decompositions import decompositions
 from fusionfe.fx.program import lower
+from fusionfe.options import CompilerOptions
 from fusionfe.prims.nvprims import MEANINGS
 from fusionfe.prims.tracing.capture import Capture, Refusal
 from fusionfe.prims.tracing.conditions import Condition, may_have_effects
@@ -80,7 +81,9 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return table | {op: functools.partial(_batch_norm, table[op])}
 
 
-def trace(fn: Callable[..., Any], args: Any, kwargs: Any, strict: bool) -> tuple[Trace, list[Any]]:
+def trace(
+    fn: Callable[..., Any], args: Any, kwargs: Any, strict: bool, options: CompilerOptions
+) -> tuple[Trace, list[Any]]:
     """Also gives what `match` would for this call. If it raises, the user's objects are as they were."""
     tracer = _Tracer(fn, args, kwargs)
     try:
@@ -88,7 +91,7 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any, strict: bool) -> tuple
         with torch_private.without_modes(), torch.autograd.set_multithreading_enabled(False):
             module = torch_private.trace_on_fakes(lambda: tracer.record(), [], _decompositions())
         tracer.finish_graph(module)
-        tracer.trace.program = lower(module, "prims", strict=strict)
+        tracer.trace.program = lower(module, "prims", strict=strict, options=options)
     except BaseException as error:
         tracer.take_back()
         if reason := _reason(error):

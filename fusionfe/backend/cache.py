@@ -1,0 +1,74 @@
+"""Keeps traced graphs in the disk cache, and lets `torch.compiler.save_cache_artifacts` carry that cache."""
+
+import contextlib
+import stat
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fusionfe import torch_private
+from fusionfe.backend.keys import graph_key, sizes_among
+from fusionfe.executor.runtime import disk_cache
+from fusionfe.executor.runtime.stats import counts
+from fusionfe.fx import pickling
+
+_MOST_VARIANTS = 8  # of one graph with symbolic sizes, which differ in their guards
+
+
+class Slot:
+    """Where the trace of one graph is kept. Make it before tracing, which adds guards."""
+
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], settings: object) -> None:
+        self._sizes = sizes_among(inputs)
+        self._other_guards = torch_private.guards_beyond(self._sizes)
+        version = disk_cache.code_version()
+        key = version and graph_key(module, inputs)
+        self._key = key and disk_cache.digest((version, key, settings, self._other_guards))
+        self._variant = 0
+
+    @property
+    def is_usable(self) -> bool:
+        return self._key is not None
+
+    def load(self) -> Any:
+        """What was stored for sizes like these, or None. Dynamo takes over the guards that come with it."""
+        for self._variant in range(_MOST_VARIANTS if self.is_usable else 0):  # noqa: B020
+            entry = disk_cache.load((self._key, self._variant))
+            if entry is None:
+                return None
+            try:
+                guards, stored = pickling.loads(entry)
+                if torch_private.adopt_guards(guards, self._sizes):
+                    counts.graph_cache_hits += 1
+                    return stored
+            except Exception:  # Such as an op that this process has not defined. It is traced again.
+                return None
+        return None
+
+    def store(self, traced: object) -> None:
+        """In place of the last entry that `load` looked for. What cannot be stored is left out."""
+        if self.is_usable and torch_private.guards_beyond(self._sizes) == self._other_guards:
+            with contextlib.suppress(Exception):
+                entry = pickling.dumps((torch_private.guards_on(self._sizes), traced))
+                disk_cache.store((self._key, self._variant), entry)
+
+
+class _Artifacts:
+    """torch's archive of cache entries. It drops all if one is of a kind that it does not know, as ours
+    would be before `import fusionfe`. So ours travel as AOTAutograd's, under names of their own."""
+
+    def add(self, name: str, entry: bytes) -> None:
+        torch_private.record_artifact(f"fusionfe-{name}", entry)
+
+    def find(self, name: str) -> list[bytes]:
+        entries = []
+        with contextlib.suppress(OSError):
+            for path in torch_private.loaded_artifacts(f"fusionfe-{name}").iterdir():
+                # That folder may be in /tmp. Many users' umask lets their own group write.
+                if disk_cache.is_private(path, others_write=stat.S_IWOTH):
+                    entries.append(path.read_bytes())
+        return entries
+
+
+disk_cache.archives.append(_Artifacts())

@@ -1,0 +1,145 @@
+"""Takes a graph of Dynamo's through AOTAutograd, and lowers the halves that come of it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fusionfe import torch_private
+from fusionfe.autodiff.autograd import with_full_backward
+from fusionfe.autodiff.replay import Forward, Replay
+from fusionfe.backend.passes.partition import partition
+from fusionfe.backend.passes.rewrites import speed_up
+from fusionfe.backend.passes.updates import update_in_place
+from fusionfe.backend.workarounds.overlap import writes_overlap
+from fusionfe.backend.workarounds.pitfalls import tracked_aliases, written_inputs
+from fusionfe.backend.workarounds.saving import backward_buffers
+from fusionfe.fx.decompositions import decompositions
+from fusionfe.fx.program import Lowered, lowered
+from fusionfe.fx.runner import Program
+from fusionfe.options import CompilerOptions
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user gave to `torch.compile`."""
+
+    strict: bool
+    fuse_random: bool
+    options: CompilerOptions
+    given: str  # the mode and all the options, for the cache's key
+
+
+class Half:
+    """A forward, backward or inference graph, as AOTAutograd calls it. Only `lowered` is stored."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered = lowered
+        self._program: Program | None = None
+        if lowered.report.kind != "backward":  # A backward may never run.
+            self._start()
+
+    def _start(self) -> Program:
+        self._program = self.lowered.start()
+        return self._program
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        return (self._program or self._start())(arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Half, (self.lowered,)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """What has become of a graph, for one way in which its arguments overlap."""
+
+    written: Sequence[int]  # the positions of the arguments that it may write to
+    problem: str | None = None  # what tracing would get wrong, so that the graph runs in eager
+    function: Callable[..., Any] | None = None  # AOTAutograd's, which cannot be stored
+    entry: Any = None  # from which AOTAutograd makes that function again
+    halves: Sequence[Half] = ()
+    forward: Forward | None = None  # if there is a backward
+
+    def as_data(self) -> "Traced":
+        return replace(self, function=None)
+
+    def start(self, module: GraphModule, settings: Settings) -> Callable[..., Any]:
+        if self.problem:
+            return in_eager(module, self.problem, settings)
+        function = self.function or torch_private.aot_function(self.entry)
+        return (
+            with_full_backward(function, Replay(module, self.forward, settings.options))
+            if self.forward
+            else function
+        )
+
+
+def in_eager(module: GraphModule, what: str, settings: Settings) -> Callable[..., Any]:
+    problem = f"torch's tracing would get {what} wrong"
+    if settings.strict:
+        raise RuntimeError(problem)
+    warnings.warn(f"fusionfe runs this graph in eager: {problem}", stacklevel=1)
+    return module.forward
+
+
+def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_store: bool = False) -> Traced:
+    """With `to_store` the backward is lowered at once, and there is an `entry` if there can be one."""
+    count = len(inputs)  # torch keeps the compilers below for good, so they must not hold the inputs.
+    written: Sequence[int] = range(count)
+    # Where AOTAutograd merges overlapping arguments, it makes such results from the wrong tensor.
+    if tracked_aliases(module.graph) and writes_overlap(inputs, written_inputs(module.graph)):
+        return Traced(written, "an update of overlapping arguments beside results that share memory")
+    forward: GraphModule | None = None  # if there is a backward
+    halves: list[Half] = []
+    is_whole = True
+    lower = functools.partial(lowered, fuse_random=settings.fuse_random, options=settings.options)
+
+    def compile_half(kind: str, half: GraphModule, _: Any) -> Half:
+        nonlocal written, forward
+        if kind == "forward":
+            forward = half
+        elif kind == "inference":
+            speed_up(half.graph)
+        if kind != "backward":  # Nothing says which of a backward's inputs overlap.
+            update_in_place(half.graph, torch_private.results_on_inputs(), settings.strict)
+        flags = torch_private.written_inputs() if kind != "backward" else None
+        # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
+        if flags is not None and (len(flags) == count or not any(flags)):
+            written = [position for position, flag in enumerate(flags) if flag]
+        halves.append(Half(lower(half, kind, strict=settings.strict)))
+        return halves[-1]
+
+    def compile_backward(half: GraphModule, inputs: Any) -> Program:
+        nonlocal is_whole
+        try:
+            return compile_half("backward", half, inputs)
+        except Exception as error:  # It concerns only those who run the backward.
+            is_whole = False
+            return functools.partial(_raise, error)
+
+    function, entry = torch_private.aot_autograd(
+        module,
+        inputs,
+        to_store,
+        fw_compiler=functools.partial(compile_half, "forward"),
+        bw_compiler=compile_backward,
+        inference_compiler=functools.partial(compile_half, "inference"),
+        partition_fn=functools.partial(partition, fuse_random=settings.fuse_random),
+        decompositions=decompositions(settings.fuse_random),
+    )
+    traced = Traced(written, None, function, entry if is_whole else None, halves)
+    if forward is None:
+        return traced
+    is_one_to_one = len(forward.graph.find_nodes(op="placeholder")) == count
+    buffers = backward_buffers(forward.graph) if is_one_to_one else []
+    if buffers and writes_overlap(inputs, buffers):  # AOTAutograd merges only what the forward writes to.
+        return Traced([*written, *buffers], "a backward's update of overlapping arguments")
+    return replace(traced, written=[*written, *buffers], forward=Forward(module, forward, written, lower))
+
+
+def _raise(error: Exception, _: Any) -> Any:
+    raise error
