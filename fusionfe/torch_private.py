@@ -41,6 +41,35 @@ def tensor_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def reinterpret() -> Callable[[torch.Tensor, tuple[int, ...], tuple[int, ...], int], torch.Tensor]:
+    """A function like `as_strided` that takes a fifth of the time. Its offset counts from the tensor's own.
+
+    It checks nothing, no mode sees it, and its result has a version counter of its own.
+    """
+    return torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+# Frequent ops whose Python bindings take the overload's own arguments.
+_BOUND_OPS = {"mm", "bmm", "addmm", "baddbmm", "convolution", "index_copy_"}
+_BOUND_OPS |= {f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")}
+
+
+def quickest_call(op: Any) -> Any:
+    """A function that does what the op does. A binding parses its arguments microseconds sooner."""
+    if is_op_overload(op) and op.namespace == "aten":
+        name, _, overload = op.__name__.partition(".")
+        if name in _BOUND_OPS and overload == "default":
+            return getattr(torch._C.TensorBase if name.endswith("_") else torch._C._VariableFunctions, name)
+    return op
+
+
+def runs_plainly() -> bool:
+    """Whether neither autograd, autocast nor a dispatch mode sees the ops that this thread calls."""
+    return not (
+        torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack()
+    )
+
+
 def keep_gpu_busy(cycles: int) -> None:
     """Queues a kernel that only spins."""
     torch.cuda._sleep(cycles)

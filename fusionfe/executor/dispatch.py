@@ -15,7 +15,7 @@ import torch
 from fusionfe.executor.cache import load_or_compile
 from fusionfe.executor.failure import internal_error, is_our_fault
 from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Key, Keys, surroundings
-from fusionfe.executor.launcher import Bind, Run, Watch, launcher_for
+from fusionfe.executor.launcher import Bind, Loaded, Run, Watch, launcher_for
 from fusionfe.executor.nvfuser import nvfuser_launcher
 from fusionfe.executor.pipeline import compile_program
 from fusionfe.executor.runtime import (
@@ -47,6 +47,7 @@ BACKENDS = ("cuda", "emulator", "reference", "nvfuser")
 _MOST_KEPT_INPUTS = 4096  # over all of a program's launchers, whose size goes with its number of inputs
 _MOST_VARIANTS = 128
 _MOST_HISTORY = 16
+_NOT_AS_DECLARED = (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError)
 
 
 def runtime_for(backend: str | None, device: torch.device) -> Runtime | None:
@@ -72,12 +73,13 @@ class _Kind(NamedTuple):
 class _Variant(NamedTuple):
     kind: _Kind
     overlaps: Overlaps
+    loaded: Loaded
     bind: Bind
     runs_anywhere: bool  # on its device: it is planned for all of that, and is right on any share of it
 
 
 @dataclass(slots=True)
-class _Launcher:
+class Launcher:
     """For one key. The key cannot tell overlaps, which depend on addresses."""
 
     fits: Fits
@@ -85,6 +87,8 @@ class _Launcher:
     find_overlaps: Callable[[Sequence[Any]], Overlaps] | None
     overlaps: Overlaps
     inputs: list[Any]  # their outlines, for reports on the latest call
+    loaded: Loaded | None = None  # if `run` does nothing but run this
+    where: Callable[[], object] = surroundings  # It fits only while this gives what it gives now.
 
 
 def _never_fits(inputs: Any, backend: Any, device: Any) -> bool:
@@ -103,12 +107,12 @@ class Executor:
     ) -> None:
         self.program = program
         self._watch = watch
-        self.latest: _Launcher | None = None
+        self.latest: Launcher | None = None
         self.history: History = []
         self.options = options
         self._written = written_slots(program)
         self._keys = Keys(program)
-        self._launchers: OrderedDict[Key, _Launcher] = OrderedDict()
+        self._launchers: OrderedDict[Key, Launcher] = OrderedDict()
         self._families: dict[Key, _Kind] = {}  # of calls whose inputs passed the checks
         self._most_launchers = max(_MOST_KEPT_INPUTS // max(len(program.inputs), 4), 8)
         self._variants: list[_Variant] = []
@@ -128,7 +132,7 @@ class Executor:
                 launchers = self._launchers  # Before the key, since another thread may replace both.
                 key = self._keys.key(inputs, backend, device)
                 launcher = launchers.get(key)
-            except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError):
+            except _NOT_AS_DECLARED:
                 key, launcher = None, None  # The inputs are not as declared, and the check will say how.
             if launcher is None or (
                 launcher.find_overlaps and launcher.find_overlaps(inputs) != launcher.overlaps
@@ -167,7 +171,7 @@ class Executor:
             return lambda inputs, consume: self._run_resolved(inputs, backend, wanted)
         chosen = backend or os.environ.get(BACKEND_VARIABLE)
         if chosen == "nvfuser":
-            launcher = _Launcher(
+            launcher = Launcher(
                 _never_fits, nvfuser_launcher(self.program, device), None, (), outlines(inputs)
             )
             with self._lock:
@@ -175,7 +179,7 @@ class Executor:
         runtime = runtime_for(chosen, device)
         if runtime is None:
             evaluate = functools.partial(_evaluate, self.program, device)
-            self.latest = _Launcher(_never_fits, evaluate, None, (), outlines(inputs))
+            self.latest = Launcher(_never_fits, evaluate, None, (), outlines(inputs))
             return evaluate
         tensors = {slot: x for slot, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
         for slot, x in tensors.items():
@@ -213,20 +217,39 @@ class Executor:
         shapes = [x.shape if form else () for x, form in zip(inputs, kind.forms)]
         strides = [x.stride() if form else () for x, form in zip(inputs, kind.forms)]
         with self._lock:
-            for other, shared, bind, runs_anywhere in self._variants:
+            for other, shared, loaded, bind, runs_anywhere in self._variants:
                 if other == kind and shared == overlaps and (run := bind(inputs, shapes, strides)):
-                    if runtime.current_device() != runtime.device.index:
+                    is_current = runtime.current_device() == runtime.device.index
+                    if not is_current:
                         run = functools.partial(_run_on, runtime.device, run)
                     where = runtime.current_device if runs_anywhere else surroundings
                     fits = self._keys.recogniser(inputs, key, where, find_overlaps, overlaps)
-                    return self._keep(key, _Launcher(fits, run, find_overlaps, overlaps, outlines(inputs)))
+                    launcher = Launcher(fits, run, find_overlaps, overlaps, outlines(inputs), where=where)
+                    launcher.loaded = loaded if is_current else None
+                    return self._keep(key, launcher)
         return None
 
-    def _keep(self, key: Key, launcher: _Launcher) -> Run:
+    def _keep(self, key: Key, launcher: Launcher) -> Run:
         if len(self._launchers) >= self._most_launchers:
             self._launchers.popitem(last=False)
         self.latest = self._launchers[key] = launcher
         return launcher.run
+
+    def kept_launcher(self, inputs: Sequence[Any], device: torch.device) -> Launcher | None:
+        """The one that `run` would take, for a caller that goes on to recognise such calls itself."""
+        try:
+            launchers = self._launchers
+            launcher = launchers.get(self._keys.key(inputs, None, device))
+        except _NOT_AS_DECLARED:
+            return None
+        if launcher and launcher.find_overlaps and launcher.find_overlaps(inputs) != launcher.overlaps:
+            return None
+        return launcher
+
+    @property
+    def deciding_numbers(self) -> frozenset[int]:
+        """The scalar inputs on whose values the choice of a launcher depends."""
+        return self._keys.numbers
 
     def known_inputs(self) -> list[list[Any]]:
         """The outlines of the calls for which a launcher is kept."""
@@ -242,7 +265,8 @@ class Executor:
                 # A watcher may look at schedules, which are not stored.
                 build = compile_program if self._watch else load_or_compile
                 executable, kernels = build(self.program, signature, runtime, kind.options)
-                bind = launcher_for(executable, kernels, runtime, self._watch)
+                loaded = Loaded(executable, kernels, runtime, self._watch)
+                bind = launcher_for(loaded)
         except Exception as error:
             if is_our_fault(error):
                 raise internal_error(error, self.program, inputs, device, self.history) from error
@@ -250,7 +274,7 @@ class Executor:
         runs_anywhere = not executable.needs_residency and runtime.current_target() == runtime.target
         self._variants = [
             *self._variants[1 - _MOST_VARIANTS :],
-            _Variant(kind, overlaps, bind, runs_anywhere),
+            _Variant(kind, overlaps, loaded, bind, runs_anywhere),
         ]
         if signature.seen not in self.history:
             self.history = [*self.history[1 - _MOST_HISTORY :], signature.seen]

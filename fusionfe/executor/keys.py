@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -15,6 +16,10 @@ from fusionfe.records.dtypes import Category, category
 from fusionfe.records.program import Program
 
 BACKEND_VARIABLE = "FUSIONFE_BACKEND"
+
+# `os.environ.get` would take a tenth of a whole call. This reads the dict behind it, for keys.
+_environ: Any = os.environ
+default_backend = functools.partial(_environ._data.get, _environ.encodekey(BACKEND_VARIABLE))
 
 # A tensor whose storage has been freed has its offset for an address, and must not pass for an aligned one.
 # Asking for the storage is slow, so only low addresses are doubted.
@@ -48,7 +53,7 @@ class Keys:
         self.numbers = frozenset(numbers)
         types = {f"x{slot}": record.types[0] for slot, record in enumerate(program.inputs)}
         tensors = [x for x, type in types.items() if type.is_tensor]
-        shared = ["backend", "device", "environment(variable)"]
+        shared = ["backend", "device", "default_backend()"]
         shared += [_ALIGNMENT.format(x) for x in tensors]
         forms, layouts, values = [], [], []
         for slot, (x, type) in enumerate(types.items()):
@@ -91,13 +96,7 @@ def recogniser(state, have_layouts, where, current, find_overlaps, overlaps):
             return False
     return fits
 """
-        # `os.environ.get` would take a tenth of a whole call. This is the dict behind it.
-        environ: Any = os.environ
-        self._scope: dict[str, Any] = {
-            "surroundings": surroundings,
-            "environment": environ._data.get,
-            "variable": environ.encodekey(BACKEND_VARIABLE),
-        }
+        self._scope: dict[str, Any] = {"surroundings": surroundings, "default_backend": default_backend}
         exec(compile(text, "<fusionfe keys>", "exec"), self._scope)
         self.key, self.family = self._scope["key"], self._scope["family"]
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,8 +20,9 @@ from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.ir.expr import Parameter
 from fusionfe.ir.graph import Call, CallerMemory, View
-from fusionfe.ir.layout import Buffer
+from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import Size, Sym, same
+from fusionfe.records.calls import FRESH
 from fusionfe.reference import philox
 
 Run = Callable[[Any, bool], list[torch.Tensor]]
@@ -29,6 +33,10 @@ Bind = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Run | None]
 
 Watch = Callable[[Step, LoadedKernel | None, Callable[..., Any]], Callable[..., Any]]
 """Takes a step, its kernel and the function that launches or calls it, and gives one that measures too."""
+
+# A dead temporary that waits to be used again adds to the peak, by 32 MB at most.
+_LARGEST_SPARE = 2 << 20  # bytes
+_MOST_SPARES = 16
 
 
 def _magic(divisor: int) -> int:
@@ -45,35 +53,134 @@ def _raise_index_error(flag: memoryview) -> None:
     )
 
 
-class _Writer:
-    def __init__(self, runtime: Runtime) -> None:
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """An executable whose kernels are ready to launch."""
+
+    executable: Executable
+    kernels: Mapping[Launch, LoadedKernel]
+    runtime: Runtime
+    watch: Watch | None = None
+
+
+class _Spare(NamedTuple):
+    """A dead temporary. It stays alive if a later one takes its memory, which spares an allocation."""
+
+    name: str
+    buffer: Buffer
+    freed_with: list[str]
+
+
+def _capacity(buffer: Buffer) -> tuple[torch.dtype, Size] | None:
+    """Equal for buffers that can take each other's memory. None for a large one, or one of varying size."""
+    layout = buffer.layout
+    if any(isinstance(size, Sym) for size in (*layout.shape, *layout.strides)):
+        return None
+    return (buffer.dtype, layout.span) if 0 < layout.span * buffer.dtype.itemsize <= _LARGEST_SPARE else None
+
+
+def _never_spare(executable: Executable) -> set[Buffer]:
+    """Buffers that may have other users when they die, and results of which too little is known."""
+    found: set[Buffer] = set()
+    for step in executable.steps:
+        found.update(step.donation or ())
+        if isinstance(call := step.work, Call) and call.name not in FRESH:
+            is_custom = "." in call.name and not call.name.startswith("aten.")  # It may keep its operands.
+            found.update(step.buffers if is_custom else call.results)
+    return found
+
+
+class Writer:
+    """Writes a function that runs executables, inside another that works out what depends only on sizes."""
+
+    def __init__(self) -> None:
         self.scope: dict[str, Any] = {
             "counts": counts,
-            "device": runtime.device,
-            "empty": runtime.empty,
             "increment_version": torch.autograd.graph.increment_version,
             "no_grad": torch.no_grad,
             "without_autocast": torch_private.without_autocast,
+            "reinterpret": torch_private.reinterpret(),
             "magic": _magic,
             "next_state": philox.next_state,
-            "counters": runtime.counters,
-            "index_flag": runtime.index_flag(),
-            "flag": runtime.index_flag().numpy().data,
             "raise_index_error": _raise_index_error,
             "take_over": donation.take_over,
         }
-        self.bound: dict[str, str] = {}  # worked out once for each shape
-        self.converted: dict[str, str] = {}  # worked out on each call, before anything runs
-        self.buffers: dict[Buffer, str] = {}
-        self.lines: list[str] = []
+        self.once: list[str] = []  # the outer function's lines, which run once for each shape
+        self.lines: list[str | list[str]] = []  # A list holds names to delete.
+        self.spares: deque[_Spare] = deque(maxlen=_MOST_SPARES)
+        self._constants: dict[int, str] = {}
+        self._numbers = itertools.count()
 
     def constant(self, value: Any) -> str:
-        name = f"c{len(self.scope)}"
+        name = self._constants.setdefault(id(value), f"c{len(self.scope)}")
         self.scope[name] = value
         return name
 
+    def fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def body(self) -> list[str]:
+        return [line if isinstance(line, str) else f"del {', '.join(line)}" for line in self.lines if line]
+
+    def add(self, loaded: Loaded, results: Sequence[str]) -> None:
+        """Runs it on the variables `x0`, `x1` and so on, which it deletes, and assigns to `results`.
+
+        The outer function must have set `inputs`, `shapes` and `strides`. Grad mode and autocast must be off.
+        """
+        _ExecutableWriter(self, loaded).write(results)
+
+    def define(self, parameters: str, inner_parameters: str, body: Sequence[str], file: str) -> Any:
+        lines = [
+            f"def bind({parameters}):",
+            *(f"    {line}" for line in self.once),
+            f"    def run({inner_parameters}):",
+            *(f"        {line}" for line in body),
+            "    return run",
+        ]
+        exec(compile("\n".join(lines), file, "exec"), self.scope)
+        return self.scope.pop("bind")
+
+
+class _ExecutableWriter:
+    def __init__(self, writer: Writer, loaded: Loaded) -> None:
+        self.writer, self.loaded, self.runtime = writer, loaded, loaded.runtime
+        self.constant, self.lines = writer.constant, writer.lines
+        self.bound: dict[str, str] = {}  # worked out once for each shape
+        self.converted: dict[str, str] = {}  # worked out on each call, before anything runs
+        self.buffers: dict[Buffer, str] = {}
+        self.never_spare = _never_spare(loaded.executable)
+        self.empty = self.constant(self.runtime.empty)
+
+    def write(self, results: Sequence[str]) -> None:
+        executable, lines, constant = self.loaded.executable, self.lines, self.constant
+        self.writer.once += [f"{name} = {code}" for name, code in executable.symbols]
+        self.writer.once += [f"if not {condition}: return None" for condition in executable.guards]
+        flag = constant(self.runtime.index_flag().numpy().data)
+        lines.append(check_flag := f"if {flag}[0]: raise_index_error({flag})")
+        start = len(lines)
+        if executable.draws:
+            lines.append(f"seed, offset, seed_tensor = next_state({constant(self.runtime.device)})")
+        if executable.written:
+            lines.append(f"increment_version([{', '.join(map(self.name, executable.written))}])")
+        if calls := len(executable.steps) - len(executable.launches):
+            lines.append(f"counts.library_calls += {calls}")
+        self.free(executable.unused)
+        for step in executable.steps:
+            self.step(step)
+            self.free(step.frees)
+        if self.runtime.device.type == "cpu":  # The kernels have finished, so this very call can raise.
+            lines.append(check_flag)
+        for name, view in zip(results, executable.outputs, strict=True):
+            value = self.result(view)
+            lines.append(f"{name} = {value}")
+        lines.append(list(dict.fromkeys(self.name(view.buffer) for view in executable.outputs)))
+        lines[start:start] = [f"{name} = {code}" for code, name in self.converted.items()]
+
     def once(self, code: str) -> str:
-        return self.bound.setdefault(code, f"p{len(self.bound)}")
+        if code not in self.bound:
+            self.bound[code] = self.writer.fresh("p")
+            self.writer.once.append(f"{self.bound[code]} = {code}")
+        return self.bound[code]
 
     def sizes(self, sizes: tuple[Size, ...]) -> str:
         code = repr(tuple(sizes))
@@ -82,41 +189,65 @@ class _Writer:
     def name(self, memory: Memory) -> str:
         if isinstance(memory, int | CallerMemory):
             return f"x{memory if isinstance(memory, int) else memory.slot}"
-        return self.buffers.setdefault(memory, f"t{len(self.buffers)}")
+        if memory not in self.buffers:
+            self.buffers[memory] = self.writer.fresh("t")
+        return self.buffers[memory]
 
-    def form(self, buffer: Buffer) -> str:
-        return f"{self.sizes(buffer.layout.shape)}, {self.sizes(buffer.layout.strides)}"
+    def form(self, layout: Layout) -> str:
+        return f"{self.sizes(layout.shape)}, {self.sizes(layout.strides)}"
 
     def allocate(self, buffer: Buffer) -> None:
-        self.lines.append(f"{self.name(buffer)} = empty({self.form(buffer)}, {self.constant(buffer.dtype)})")
+        name, form, capacity = self.name(buffer), self.form(buffer.layout), _capacity(buffer)
+        spares = self.writer.spares
+        for spare in reversed(spares):
+            if _capacity(spare.buffer) == capacity:
+                spares.remove(spare)
+                spare.freed_with.remove(spare.name)
+                is_alike = spare.buffer.layout == buffer.layout
+                value = spare.name if is_alike else f"reinterpret({spare.name}, {form}, 0)"
+                self.lines += [f"{name} = {value}", [spare.name]]
+                return
+        self.lines.append(f"{name} = {self.empty}({form}, {self.constant(buffer.dtype)})")
+
+    def free(self, memories: Sequence[Memory]) -> None:
+        self.lines.append(names := list(map(self.name, memories)))
+        for memory in memories:
+            if isinstance(memory, Buffer) and _capacity(memory) and memory not in self.never_spare:
+                self.writer.spares.append(_Spare(self.name(memory), memory, names))
 
     def tensor(self, buffer: Buffer) -> str:
         if not isinstance(buffer, CallerMemory) and buffer not in self.buffers:
             self.allocate(buffer)  # It has no elements, so no step has made it.
         return self.name(buffer)
 
-    def view(self, view: View, detach: bool = False) -> str:
-        name, layout, whole = self.tensor(view.buffer), view.layout, view.buffer.layout
-        theirs = isinstance(view.buffer, CallerMemory)
-        base = f"{name}.detach()" if theirs and detach else name
-        entries = zip((*layout.shape, *layout.strides, layout.offset), (*whole.shape, *whole.strides, 0))
-        if len(layout.shape) == len(whole.shape) and all(same(a, b) for a, b in entries):
+    def result(self, view: View) -> str:
+        name, theirs = self.tensor(view.buffer), isinstance(view.buffer, CallerMemory)
+        base = f"{name}.detach()" if theirs else name
+        if _is_whole(view):
             return base
-        start = self.operand(layout.offset) + f" + {name}.storage_offset()" * theirs
-        return f"{base}.as_strided({self.sizes(layout.shape)}, {self.sizes(layout.strides)}, {start})"
+        start = self.operand(view.layout.offset) + (f" + {name}.storage_offset()" if theirs else "")
+        return f"{base}.as_strided({self.form(view.layout)}, {start})"
 
     def operand(self, operand: Any) -> str:
         match operand:
             case Buffer():
                 return self.tensor(operand)
-            case View():
-                return self.view(operand)
+            case View(buffer, layout):
+                if _is_whole(operand):
+                    return self.tensor(buffer)
+                return (
+                    f"reinterpret({self.tensor(buffer)}, {self.form(layout)}, {self.operand(layout.offset)})"
+                )
             case Sym():
                 return self.once(repr(operand))
             case Magic():
                 return self.once(f"magic({operand.divisor})")
+            case Service("counters"):
+                return f"{self.constant(self.runtime.counters)}()"
+            case Service("index_flag"):
+                return self.constant(self.runtime.index_flag())
             case Service():
-                return "counters()" if operand.name == "counters" else operand.name
+                return operand.name
             case Parameter():
                 code = f"complex(x{operand.slot}).{operand.part}"
                 if not operand.dtype.is_floating_point:
@@ -124,73 +255,48 @@ class _Writer:
                 return self.converted.setdefault(code, f"n{len(self.converted)}")
         return repr(operand) if type(operand) is int else self.constant(operand)
 
-    def step(self, step: Step, function: str) -> None:
+    def function(self, step: Step) -> str:
+        work, watch = step.work, self.loaded.watch
+        if isinstance(work, Call):
+            kernel, function = None, self.constant(work.function)
+        else:
+            kernel = self.loaded.kernels[work]
+            function = self.once(f"{self.constant(kernel)}.bind({work.blocks})")
+        if watch:
+            function = self.once(f"{self.constant(functools.partial(watch, step, kernel))}({function})")
+        return function
+
+    def step(self, step: Step) -> None:
         for buffer in step.allocates:
             self.allocate(buffer)
         if step.donation:
             old, new = map(self.name, step.donation)
             self.lines += [
                 f"{old} = [{old}]",
-                f"{old}, {new} = take_over({old}, empty, {self.form(step.donation[1])})",
+                f"{old}, {new} = take_over({old}, {self.empty}, {self.form(step.donation[1].layout)})",
             ]
         work = step.work
         operands, results = (work.arguments, work.results) if isinstance(work, Call) else (work.operands, ())
-        code = f"{function}({', '.join([self.operand(operand) for operand in operands])})"
+        code = f"{self.function(step)}({', '.join([self.operand(operand) for operand in operands])})"
         targets = "".join(f"{self.name(result)}, " for result in results)
         self.lines.append(f"{targets}= {code}" if targets else code)
 
-    def free(self, memories: Sequence[Memory]) -> None:
-        if memories:
-            self.lines.append(f"del {', '.join(map(self.name, memories))}")
+
+def _is_whole(view: View) -> bool:
+    layout, whole = view.layout, view.buffer.layout
+    entries = zip((*layout.shape, *layout.strides, layout.offset), (*whole.shape, *whole.strides, 0))
+    return len(layout.shape) == len(whole.shape) and all(same(a, b) for a, b in entries)
 
 
-def launcher_for(
-    executable: Executable,
-    kernels: Mapping[Launch, LoadedKernel],
-    runtime: Runtime,
-    watch: Watch | None = None,
-) -> Bind:
-    writer = _Writer(runtime)
-    dead: Sequence[Memory] = executable.unused
-    for step in executable.steps:
-        work = step.work
-        if isinstance(work, Call):
-            kernel, function = None, writer.constant(work.function)
-        else:
-            kernel = kernels[work]
-            function = writer.once(f"{writer.constant(kernel)}.bind({work.blocks})")
-        if watch:
-            function = writer.once(f"{writer.constant(functools.partial(watch, step, kernel))}({function})")
-        writer.free(dead)  # What the last step leaves goes with the call.
-        writer.step(step, function)
-        dead = step.frees
-    check_flag = "if flag[0]: raise_index_error(flag)"
-    if runtime.device.type == "cpu":  # The kernels have finished, so this very call can raise.
-        writer.lines.append(check_flag)
-    results = [writer.view(view, detach=True) for view in executable.outputs]
-    body = [*writer.lines, f"return [{', '.join(results)}]"]
-
+def launcher_for(loaded: Loaded) -> Bind:
+    executable, writer = loaded.executable, Writer()
+    results = [f"y{number}" for number in range(len(executable.outputs))]
+    writer.add(loaded, results)
+    body = [*writer.body(), f"return [{', '.join(results)}]"]
+    if len(executable.launches) < len(executable.steps):
+        body = ["with no_grad(), without_autocast():", *(f"    {line}" for line in body)]
     start = [
-        check_flag,
-        f"[{', '.join(map(writer.name, range(executable.inputs)))}] = inputs",
+        f"[{', '.join(f'x{slot}' for slot in range(executable.inputs))}] = inputs",
         "if consume: inputs.clear()",
-        *(f"{name} = {code}" for code, name in writer.converted.items()),
     ]
-    if executable.draws:
-        start.append(f"seed, offset, seed_tensor = next_state(device, {executable.draws})")
-    if executable.written:
-        start.append(f"increment_version([{', '.join(map(writer.name, executable.written))}])")
-    if calls := len(executable.steps) - len(executable.launches):
-        start += [f"counts.library_calls += {calls}", "with no_grad(), without_autocast():"]
-        body = [f"    {line}" for line in body]
-    lines = [
-        "def bind(inputs, shapes, strides):",
-        *(f"    {name} = {code}" for name, code in executable.symbols),
-        *(f"    if not {condition}: return None" for condition in executable.guards),
-        *(f"    {name} = {code}" for code, name in writer.bound.items()),
-        "    def run(inputs, consume):",
-        *(f"        {line}" for line in (*start, *body)),
-        "    return run",
-    ]
-    exec(compile("\n".join(lines), "<fusionfe launcher>", "exec"), writer.scope)
-    return writer.scope["bind"]
+    return writer.define("inputs, shapes, strides", "inputs, consume", start + body, "<fusionfe launcher>")

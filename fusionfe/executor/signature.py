@@ -59,9 +59,15 @@ def overlap_finder(
         for dtype, shape, strides in kinds.values()
     ]
 
+    apart: list[int] = []  # the latest addresses at which nothing overlapped
+
     def overlaps(inputs: Sequence[Any]) -> Overlaps:
+        nonlocal apart
         starts = [*map(address, pick(inputs))]
-        if all(map(operator.le, sorted(map(operator.add, starts, spans)), sorted(starts)[1:])):
+        if starts == apart or all(
+            map(operator.le, sorted(map(operator.add, starts, spans)), sorted(starts)[1:])
+        ):
+            apart = starts
             return ()
         groups: list[list[tuple[int, int]]] = []
         end = 0

@@ -24,7 +24,7 @@ class Variable(str):
 class Kind(enum.Enum):
     NUMBER = enum.auto()  # It depends only on numbers, sizes and strides.
     VIEW = enum.auto()  # Its place in its first operand depends only on numbers, sizes and strides.
-    FUSED = enum.auto()  # The target is a `Fused`, which takes the args as one list.
+    FUSED = enum.auto()  # The target, such as a `Fused`, takes the args as one list, which it empties.
     CALL = enum.auto()
 
 
@@ -59,6 +59,31 @@ class Host:
         for number, step in enumerate(self.steps):
             last.update(dict.fromkeys([*step.reads, *step.results.values()], number))
         return last | dict.fromkeys([*variables_in(self.outputs), *self.constants], len(self.steps))
+
+    def take(self, arguments: list[Any]) -> dict[Variable, Any]:
+        """The values with which the first step starts. The list is emptied."""
+        given = zip(self.inputs, arguments, strict=True)
+        values = {**self.constants, **{name: x for name, x in given if self.last_uses[name] >= 0}}
+        arguments.clear()
+        return values
+
+    def run_step(self, number: int, values: dict[Variable, Any]) -> None:
+        """The slow way to run a program. It drops from `values` what is not needed again."""
+        step = self.steps[number]
+        args, kwargs = replace_leaves((list(step.args), step.kwargs), Variable, values.__getitem__)
+        for name in step.reads:
+            if self.last_uses[name] == number:
+                del values[name]
+        result = step.target(args) if step.kind is Kind.FUSED else step.target(*args, **kwargs)
+        for index, name in step.results.items():
+            if self.last_uses[name] > number:
+                values[name] = result if index is None else result[index]
+
+    def finish(self, first: int, values: dict[Variable, Any]) -> Any:
+        """Runs the steps from `first` on."""
+        for number in range(first, len(self.steps)):
+            self.run_step(number, values)
+        return replace_leaves(self.outputs, Variable, values.__getitem__)
 
 
 def variables_in(value: Any) -> Iterator[Variable]:

@@ -17,7 +17,7 @@ from fusionfe.fx.placement import Place, Placement, Region, has_effects, is_writ
 from fusionfe.fx.recording import is_host_number, record
 from fusionfe.fx.report import GraphReport, LeftToAten, publish, source_line
 from fusionfe.fx.rules import rule_for
-from fusionfe.fx.runner import Program, runner_for
+from fusionfe.fx.runner import Program, Runner
 from fusionfe.fx.traced import SYMBOLIC, example, formula, is_view, op_name, plain, tensors_in, traced
 from fusionfe.options import DEFAULT, CompilerOptions
 from fusionfe.records.dtypes import convert_number
@@ -42,7 +42,7 @@ class Lowered:
 
     def start(self) -> Program:
         publish(self.report)
-        return runner_for(self.host)
+        return Runner(self.host)
 
 
 def lower(module: GraphModule, kind: str, **settings: Any) -> Program:
@@ -263,7 +263,8 @@ class _HostBuilder:
         if expression in self._readable:
             tensor, method, args = self._readable[expression]
             kind, variable = Kind.CALL if method == "storage_offset" else Kind.NUMBER, next(self._names)
-            query = Step(kind, operator.methodcaller(method, *args), (tensor,), results={None: variable})
+            target = operator.methodcaller(method, *args)
+            query = Step(kind, target, (tensor,), results={None: variable}, op=method)
             self._queries.setdefault(tensor, []).append(query)
         else:
             symbols = sorted(expression.free_symbols, key=str)

@@ -1,56 +1,70 @@
-"""Generates the Python function that runs a host program."""
+"""Runs a host program. Calls that repeat an earlier one's layouts get a function that is written for them."""
 
-import keyword
-from collections.abc import Callable, Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-from fusionfe.fx.host import Host, Kind, Step, Variable
+from fusionfe import torch_private
+from fusionfe.executor.keys import default_backend
+from fusionfe.fx.host import Host
+from fusionfe.fx.layouts import Layouts, is_number, picker
+from fusionfe.fx.specialising import Observer, structure_of
+from fusionfe.fx.writing import write
 
 Program = Callable[[list[Any]], Any]
 """A function of one list of arguments, which it empties so that each is freed after its last use."""
 
+_MOST_KEYS = 256
+_MOST_LAYOUTS = 8  # for each key
+_MOST_FUNCTIONS = 16  # Each serves all the sizes that its kernels do.
 
-def runner_for(host: Host) -> Program:
-    scope: dict[str, Any] = {str(name): value for name, value in host.constants.items()}
-    lines = [f"[{', '.join(host.inputs)}] = arguments", "arguments.clear()"]
 
-    def text(value: Any) -> str:
-        if isinstance(value, Variable):
-            return value
-        if isinstance(value, dict):
-            return f"{{{', '.join(f'{text(key)}: {text(item)}' for key, item in value.items())}}}"
-        if isinstance(value, (list, tuple)):
-            items = "".join(f"{text(item)}, " for item in value)
-            return f"[{items}]" if isinstance(value, list) else f"({items})"
-        if type(value) in (int, bool, type(None)):
-            return repr(value)
-        scope[name := f"c{len(scope)}"] = value
-        return name
+class _Specialised(NamedTuple):
+    layouts: Layouts
+    where: Callable[[], object]
+    here: object
+    run: Program
 
-    def free(variables: Iterable[Variable], number: int) -> None:
-        if dead := [x for x in variables if host.last_uses[x] == number]:
-            lines.append(f"del {', '.join(dead)}")
 
-    def call(step: Step) -> str:
-        named = [
-            f"**{text({name: x})}" if keyword.iskeyword(name) else f"{name}={text(x)}"
-            for name, x in step.kwargs.items()
-        ]
-        return f"{text(step.target)}({', '.join([*map(text, step.args), *named])})"
+class Runner:
+    """A `Program`. A first call dispatches each definition, and a second is observed for the later ones."""
 
-    free(host.inputs, -1)
-    for number, step in enumerate(host.steps):
-        if step.kind is Kind.FUSED:  # The list is the only owner of each input that is not needed again.
-            lines.append(f"result = {text(list(step.args))}")
-            free(step.reads, number)
-            lines.append(f"result = {text(step.target)}(result)")
-        else:
-            lines.append(f"result = {call(step)}")
-            free(step.reads, number)
-        lines += [f"{x} = result{'' if i is None else [i]}" for i, x in step.results.items()]
-        lines.append("del result")
-        free(step.results.values(), number)
-    lines.append(f"return {text(host.outputs)}")
-    source = "\n    ".join(["def run(arguments):", *lines])
-    exec(compile(source, "<fusionfe graph>", "exec"), scope)
-    return scope.pop("run")
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._numbers: Callable[[Sequence[Any]], Hashable] | None = None
+        self._specialised: dict[Hashable, list[_Specialised]] = {}  # by the arguments that are numbers
+        self._functions: dict[Hashable, Callable[..., Program]] = {}
+
+    @functools.cached_property
+    def general(self) -> Program:
+        plans = [None] * len(self.host.steps)
+        return write(self.host, plans)(plans)
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        if not torch_private.runs_plainly():
+            return self.general(arguments)
+        if self._numbers is None:
+            self._numbers = picker([position for position, x in enumerate(arguments) if is_number(x)])
+        key = repr(self._numbers(arguments)), default_backend()
+        known = self._specialised.get(key)
+        if known is None:
+            self._specialised[key] = []
+            if len(self._specialised) > _MOST_KEYS:
+                self._specialised.pop(next(iter(list(self._specialised))), None)
+            return self.general(arguments)
+        for layouts, where, here, run in known:
+            if layouts.match(arguments) is not None and where() == here:
+                return run(arguments)
+        return self._observe(arguments, known) if len(known) < _MOST_LAYOUTS else self.general(arguments)
+
+    def _observe(self, arguments: list[Any], known: list[_Specialised]) -> Any:
+        layouts = Layouts(arguments)
+        observer = Observer(self.host, arguments)
+        results = observer.run()
+        structure = structure_of(observer.plans)
+        if structure not in self._functions and len(self._functions) < _MOST_FUNCTIONS:
+            self._functions[structure] = write(self.host, observer.plans)
+        bind = self._functions.get(structure)
+        run = bind(observer.plans) if bind else self.general
+        known.append(_Specialised(layouts, observer.where, observer.where(), run))
+        return results

@@ -12,6 +12,9 @@ from fusionfe.records.library import conformed
 from fusionfe.records.program import Const, Program, Record, Ref
 from fusionfe.records.table import reference_of
 
+# Frequent ops that always allocate their result, beside their operands.
+FRESH = {f"aten.{name}.default" for name in ("mm", "bmm", "addmm", "baddbmm")}
+
 
 def library_function(program: Program, record: Record, operands: Sequence[Ref]) -> Callable[..., Any]:
     """`call_library` for one record, as a function of the values of its operands.
@@ -37,11 +40,13 @@ def library_function(program: Program, record: Record, operands: Sequence[Ref]) 
     if record.op == "aten":
         op, args, kwargs, wanted = record.args
         named = f"**{{{', '.join(f'{text(name)}: {text(arg)}' for name, arg in kwargs)}}}"
-        call = f"{text(op)}({', '.join([*map(text, args), *[named] * bool(kwargs)])})"
+        function = text(torch_private.quickest_call(op))
+        call = f"{function}({', '.join([*map(text, args), *[named] * bool(kwargs)])})"
     else:
         wanted = record.types
         call = f"{text(reference_of(record))}({', '.join(map(text, record.args))})"
 
+    is_fresh = record.op == "aten" and str(record.args[0]) in FRESH
     kept = {f"r{i}": entry for i, entry in enumerate(wanted) if entry}
     conditions = []
     for (r, entry), type in zip(kept.items(), record.types):
@@ -49,11 +54,13 @@ def library_function(program: Program, record: Record, operands: Sequence[Ref]) 
         if record.op == "aten":
             layout = f"{r}.shape == {text(entry[1])} and {r}.stride() == {text(entry[2])}"
         conditions += [f"type({r}) is Tensor", f"{r}.dtype is {text(type.dtype)}", layout]
-        conditions += [f"not {r}.storage_offset()", f"not {r}.is_neg()"]
-        conditions += [f"not {r}.is_conj()"] * type.dtype.is_complex
+        if not is_fresh:
+            conditions += [f"not {r}.storage_offset()", f"not {r}.is_neg()"]
+        if type.dtype.is_complex:
+            conditions.append(f"not {r}.is_conj()")
     given = "".join(f"storage({names[x]}), " for x in operands if program.type_of(x).is_tensor)
     made = f"{{{', '.join(f'storage({r})' for r in kept)}}}"
-    if kept:
+    if kept and not is_fresh:
         conditions += [f"len({made}) == {len(kept)}"] * (len(kept) > 1) + [f"{made}.isdisjoint(({given}))"]
     source = f"""
 def function({", ".join(names.values())}):

@@ -72,8 +72,8 @@ class Evaluator:
 
     def run(self) -> list[Tensor]:
         records = self.program.records
-        if unseeded := sum(r.op in RANDOM and argument(r, "rng_seed") is None for r in records):
-            seed, self.next_offset, seed_tensor = philox.next_state(self.device, unseeded)
+        if any(r.op in RANDOM and argument(r, "rng_seed") is None for r in records):
+            seed, self.next_offset, seed_tensor = philox.next_state(self.device)
             self.seed = seed if seed_tensor is None else seed_tensor
         last_reader = {ref: record for record in records for ref in refs_in(record.args)}
         kept = {ref for record in records if record.op == "add_output" for ref in refs_in(record.args)}

@@ -6,6 +6,7 @@ in row-major order, takes word i % 4 of block i // 4; in float64 it takes pair i
 
 import math
 import threading
+from typing import Any
 
 import torch
 
@@ -16,11 +17,11 @@ _TORCH_OFFSETS = 4  # How far one draw moves the offset of torch's generator.
 _generator_lock = threading.Lock()
 
 
-def next_state(device: torch.device, draws: int) -> tuple[int, int, torch.Tensor | None]:
-    """The seed and first offset for a run with `draws` unseeded random ops, the k-th of which adds k.
+def next_state(device: torch.device) -> tuple[int, int, torch.Tensor | None]:
+    """The seed and first offset for a run with unseeded random ops, the k-th of which adds k to the offset.
 
-    A CUDA graph would replay numbers passed by value, so during capture the seed is instead the one element
-    of the tensor returned, which torch draws afresh on each replay.
+    The seed is one draw of torch's generator. A CUDA graph would replay a number passed by value, so during
+    capture the GPU draws it, into the tensor returned. A replay then gets the values that a plain run would.
     """
     if device.type != "cuda":
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_()), 0, None
@@ -28,28 +29,38 @@ def next_state(device: torch.device, draws: int) -> tuple[int, int, torch.Tensor
         torch.cuda.init()
     if is_capturing():
         return 0, 0, torch.empty(1, dtype=torch.int64, device=device).random_()
-    generator = torch.cuda.default_generators[device.index]
+    return draw_on_host(torch.cuda.default_generators[device.index]), 0, None
+
+
+def draw_on_host(generator: torch.Generator) -> int:
+    """What `random_` would put in one int64 on the generator's GPU, worked out without a launch."""
     with _generator_lock:
         offset = generator.get_offset()
-        generator.set_offset(offset + _TORCH_OFFSETS * draws)
-    return generator.initial_seed(), offset // _TORCH_OFFSETS, None
+        generator.set_offset(offset + _TORCH_OFFSETS)
+    counter = offset // _TORCH_OFFSETS
+    high, low, _, _ = _rounds(generator.initial_seed(), counter & _WORD, counter >> 32, 0, 0)
+    return (high << 32 | low) % 2**63
 
 
-def philox(seed: int | torch.Tensor, offset: int, blocks: torch.Tensor) -> torch.Tensor:
-    """The four words of each block, as int64 in a new last dim."""
+def _rounds(seed: Any, x0: Any, x1: Any, x2: Any, x3: Any) -> tuple[Any, ...]:
+    """On ints, or on int64 tensors."""
     key0, key1 = seed & _WORD, (seed >> 32) & _WORD
-    x0, x1 = torch.full_like(blocks, offset & _WORD), torch.full_like(blocks, (offset >> 32) & _WORD)
-    x2, x3 = blocks & _WORD, (blocks >> 32) & _WORD
     for _ in range(10):
-        a, b = x0 * 0xD2511F53, x2 * 0xCD9E8D57  # These wrap, which keeps all 64 bits.
+        a, b = x0 * 0xD2511F53, x2 * 0xCD9E8D57  # In tensors these wrap, which keeps all 64 bits.
         x0, x1, x2, x3 = (
             ((b >> 32) ^ x1 ^ key0) & _WORD,
             b & _WORD,
             ((a >> 32) ^ x3 ^ key1) & _WORD,
             a & _WORD,
         )
-        key0, key1 = (key0 + 0x9E3779B9) & _WORD, (key1 + 0xBB67AE85) & _WORD
-    return torch.stack((x0, x1, x2, x3), dim=-1)
+        key0, key1 = key0 + 0x9E3779B9, key1 + 0xBB67AE85
+    return x0, x1, x2, x3
+
+
+def philox(seed: int | torch.Tensor, offset: int, blocks: torch.Tensor) -> torch.Tensor:
+    """The four words of each block, as int64 in a new last dim."""
+    x0, x1 = torch.full_like(blocks, offset & _WORD), torch.full_like(blocks, (offset >> 32) & _WORD)
+    return torch.stack(_rounds(seed, x0, x1, blocks & _WORD, (blocks >> 32) & _WORD), dim=-1)
 
 
 def uniform(
