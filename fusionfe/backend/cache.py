@@ -1,6 +1,7 @@
 """Keeps traced graphs in the disk cache, and lets `torch.compiler.save_cache_artifacts` carry that cache."""
 
 import contextlib
+import pickle
 import stat
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fusionfe import torch_private
-from fusionfe.backend.keys import graph_key, sizes_among
+from fusionfe.backend.keys import graph_key, sizes_among, source_files
 from fusionfe.executor.runtime import disk_cache
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.fx import pickling
@@ -25,6 +26,7 @@ class Slot:
         version = disk_cache.code_version()
         key = version and graph_key(module, inputs)
         self._key = key and disk_cache.digest((version, key, settings, self._other_guards))
+        self._files = source_files(module)
         self._variant = 0
 
     @property
@@ -37,9 +39,10 @@ class Slot:
             entry = disk_cache.load((self._key, self._variant))
             if entry is None:
                 return None
+            guards, files, pickled = pickle.loads(entry)
             try:
-                guards, stored = pickling.loads(entry)
                 if torch_private.adopt_guards(guards, self._sizes):
+                    stored = pickling.loads(pickled, dict(zip(files, self._files)))
                     counts.graph_cache_hits += 1
                     return stored
             except Exception:  # Such as an op that this process has not defined. It is traced again.
@@ -50,7 +53,9 @@ class Slot:
         """In place of the last entry that `load` looked for. What cannot be stored is left out."""
         if self.is_usable and torch_private.guards_beyond(self._sizes) == self._other_guards:
             with contextlib.suppress(Exception):
-                entry = pickling.dumps((torch_private.guards_on(self._sizes), traced))
+                entry = pickle.dumps(
+                    (torch_private.guards_on(self._sizes), self._files, pickling.dumps(traced))
+                )
                 disk_cache.store((self._key, self._variant), entry)
 
 

@@ -7,7 +7,6 @@ behind custom ops, and takes a second to work out. This one refuses all that is 
 import enum
 import operator
 import os
-import re
 from collections.abc import Sequence
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
@@ -18,7 +17,7 @@ from torch.fx import GraphModule, Node
 from fusionfe import torch_private
 from fusionfe.backend.workarounds.overlap import overlaps_among
 from fusionfe.fx.pickling import is_importable
-from fusionfe.fx.report import TORCH_SOURCE
+from fusionfe.fx.report import SOURCE_PATH, TORCH_SOURCE
 from fusionfe.fx.traced import example, tensors_in
 
 _OWN_SOURCE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -37,7 +36,6 @@ _HIGHER_ORDER_OPS = (
 _BUILT_IN = ("torch", "_operator", "math", "builtins")
 _CONSTANTS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _NOTES = ("custom", "recompute", "ac_graph_id", "partitioner_tag", "memory_budget")
-_FOLDER = re.compile(r'(?<=File ")[^"]*[/\\]')
 
 
 class _Unknown(Exception):
@@ -62,6 +60,13 @@ def graph_key(module: GraphModule, inputs: Sequence[Any]) -> object | None:
 
 def sizes_among(inputs: Sequence[Any]) -> list[torch.SymInt]:
     return [x for x in inputs if isinstance(x, torch.SymInt)]
+
+
+def source_files(module: GraphModule) -> list[str]:
+    """Those that the graph was traced from, in order. The key has only their base names."""
+    parts = (part for part in module.modules() if isinstance(part, GraphModule))
+    traces = dict.fromkeys(node.stack_trace or "" for part in parts for node in part.graph.nodes)
+    return list(dict.fromkeys(path for trace in traces for path in SOURCE_PATH.findall(trace)))
 
 
 def cards(module: GraphModule) -> dict[int, str]:
@@ -118,7 +123,7 @@ def _node(module: GraphModule, node: Node) -> object:
     name = target if isinstance(target, str) else _function(target)
     notes = [(note, _value(node.meta[note])) for note in _NOTES if note in node.meta]
     # Reports and errors name source lines. The folder may differ on another machine.
-    lines = _FOLDER.sub("", node.stack_trace or "")
+    lines = SOURCE_PATH.sub(lambda path: os.path.basename(path[0]), node.stack_trace or "")
     return node.op, node.name, name, _value(node.args), _value(node.kwargs), notes, lines
 
 

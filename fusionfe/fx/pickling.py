@@ -6,6 +6,7 @@ import io
 import operator
 import pickle
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -15,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from fusionfe import torch_private
+from fusionfe.fx.report import SOURCE_PATH, SourceLine
 from fusionfe.records.program import Program, Record
 
 
@@ -25,13 +27,30 @@ def dumps(value: object) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes, moved: Mapping[str, str] | None = None) -> Any:
+    """`moved` gives the present path of source files, by the one that they had."""
     with torch_private.plain_tensors(), torch.inference_mode(False):
-        return pickle.loads(data)
+        return _Unpickler(data, moved or {}).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, moved: Mapping[str, str]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._moved = moved
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return functools.partial(_moved_line, self._moved) if found is SourceLine else found
+
+
+def _moved_line(moved: Mapping[str, str], line: str) -> SourceLine:
+    return SourceLine(SOURCE_PATH.sub(lambda path: moved.get(path[0], path[0]), line))
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, SourceLine):
+            return SourceLine, (str(value),)
         if isinstance(value, Record):
             file, _, line = value.line.rpartition(":")
             return _record, (value.op, value.args, value.results, value.types, sys.intern(file), int(line))

@@ -1,6 +1,8 @@
 """What became of each op of a traced graph."""
 
+import functools
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +18,7 @@ from fusionfe.fusion import FusionExecutorCache
 from fusionfe.options import DEFAULT, CompilerOptions
 
 TORCH_SOURCE = os.path.dirname(torch.__file__) + os.sep
+SOURCE_PATH = re.compile(r'(?<=File ")[^"]*')  # in a traceback
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,20 @@ def publish(report: GraphReport) -> None:
         collected.append(report)
 
 
+class SourceLine(str):
+    """As in a traceback. Loading a stored graph corrects its path, if the program has moved."""
+
+    __slots__ = ()
+
+
 def source_line(node: Node) -> str:
     """The innermost line of the traced program that is not torch's, or "" if there is none."""
-    frames = [line.strip() for line in (node.stack_trace or "").splitlines()]
-    return next((x for x in reversed(frames) if x.startswith('File "') and TORCH_SOURCE not in x), "")
+    return _innermost(node.stack_trace or "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _innermost(stack_trace: str) -> str:
+    frames = [line.strip() for line in stack_trace.splitlines()]
+    return SourceLine(
+        next((x for x in reversed(frames) if x.startswith('File "') and TORCH_SOURCE not in x), "")
+    )
