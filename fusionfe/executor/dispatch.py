@@ -111,12 +111,15 @@ class Executor:
         self.history: History = []
         self.options = options
         self._written = written_slots(program)
-        self._keys = Keys(program)
         self._launchers: OrderedDict[Key, Launcher] = OrderedDict()
         self._families: dict[Key, _Kind] = {}  # of calls whose inputs passed the checks
         self._most_launchers = max(_MOST_KEPT_INPUTS // max(len(program.inputs), 4), 8)
         self._variants: list[_Variant] = []
         self._lock = threading.RLock()
+
+    @functools.cached_property
+    def _keys(self) -> Keys:
+        return Keys(self.program)
 
     def run(
         self,

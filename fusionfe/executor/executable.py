@@ -14,6 +14,7 @@ from fusionfe.ir.expr import Parameter
 from fusionfe.ir.graph import Call, CallerMemory, Graph, View, Write
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.printing import Names, dtype_name, format_layout
+from fusionfe.ir.sizes import value_of
 from fusionfe.ir.verify import require
 from fusionfe.options import CompilerOptions
 
@@ -102,7 +103,7 @@ def link(
 
 def _is_empty(buffer: Buffer) -> bool:
     """No step makes it, so the launcher allocates it where it is needed."""
-    return not isinstance(buffer, CallerMemory) and buffer.nbytes == 0
+    return not isinstance(buffer, CallerMemory) and value_of(buffer.layout.numel) == 0
 
 
 def verify_executable(executable: Executable) -> None:

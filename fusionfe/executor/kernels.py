@@ -10,6 +10,7 @@ from fusionfe.executor.codegen import Launch, generate
 from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
 from fusionfe.executor.schedule.finish import finishing_nest, partials_of
 from fusionfe.executor.schedule.geometry import Geometry
+from fusionfe.executor.schedule.pieces import pieces_of
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.search import geometries
 from fusionfe.ir.nest import HorizontalFusion, Nest
@@ -43,19 +44,26 @@ def _nest_candidates(nest: Nest, options: CompilerOptions) -> Iterator[list[Laun
         raise refusal
 
 
-def candidates(step: Nest | HorizontalFusion, options: CompilerOptions) -> Iterator[list[Launch]]:
-    """The launches of each feasible schedule, best first."""
-    if isinstance(step, Nest):
-        yield from _nest_candidates(step, options)
-        return
-    firsts = [next(geometries(nest, options)) for nest in step.nests]
+def _side_by_side(nests: Sequence[Nest], options: CompilerOptions) -> Iterator[list[Launch]]:
+    """One launch for all that have blocks of one size, if they can share a launch."""
+    firsts = [next(geometries(nest, options)) for nest in nests]
     by_threads: dict[int, list[Geometry]] = {}
     for geometry in firsts:
         by_threads.setdefault(geometry.threads, []).append(geometry)
     if not any(geometry.work.deferred for geometry in firsts):
         with suppress(Infeasible):
             yield [generate(alike, {}) for alike in by_threads.values()]
-    yield [launch for nest in step.nests for launch in next(_nest_candidates(nest, options))]
+
+
+def candidates(step: Nest | HorizontalFusion, options: CompilerOptions) -> Iterator[list[Launch]]:
+    """The launches of each feasible schedule, best first."""
+    if isinstance(step, HorizontalFusion):
+        yield from _side_by_side(step.nests, options)
+        yield [launch for nest in step.nests for launch in next(_nest_candidates(nest, options))]
+        return
+    if pieces := pieces_of(step, options):
+        yield from (launches for launches in _side_by_side(pieces, options) if len(launches) == 1)
+    yield from _nest_candidates(step, options)
 
 
 def can_run(launch: Launch, loaded: LoadedKernel) -> bool:

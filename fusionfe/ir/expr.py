@@ -31,11 +31,13 @@ class Expr(metaclass=Interned):
     def __post_init__(self) -> None:
         operands = self.arguments
         axes: frozenset[Axis] = frozenset()
-        if atoms := [atom for index in self.indices for atom in index.atoms()]:
+        if indices := self.indices:
+            atoms = [atom for index in indices for atom in index.atoms()]
             operands += tuple(atom.value for atom in atoms if isinstance(atom, Loaded))
             axes = frozenset(atom for atom in atoms if isinstance(atom, Axis))
         for operand in operands:
-            axes = operand.axes if axes <= operand.axes else axes | operand.axes
+            if not (more := operand.axes) <= axes:
+                axes = more if axes <= more else axes | more
         self.__dict__.update(operands=operands, axes=axes - self.over if isinstance(self, Reduced) else axes)
 
     @property
@@ -187,9 +189,12 @@ class Field(Expr):
         return Field(self.dtype, rename(self.state), self.name)
 
 
+_operands = attrgetter("operands")
+
+
 def walk(roots: Iterable[Expr], stop: Callable[[Expr], Any] | None = None) -> list[Expr]:
     """Operands first. Where `stop` holds, the expression is listed and its operands are not."""
-    return post_order(roots, (lambda e: () if stop(e) else e.operands) if stop else attrgetter("operands"))
+    return post_order(roots, _operands, stop)
 
 
 def rewrite(
@@ -197,6 +202,7 @@ def rewrite(
 ) -> dict[Expr, Expr]:
     """Old to new, for all under `roots`: substitutes the axes, then offers each result to `replace`."""
     new: dict[Expr, Expr] = {}
+    moved = frozenset(axes)
 
     def loaded(atom: Loaded) -> Loaded:
         return Loaded(new[atom.value], atom.extent)
@@ -205,7 +211,7 @@ def rewrite(
         return index.substitute(axes, loaded)
 
     for e in walk(roots):
-        changes = not e.axes.isdisjoint(axes) or (isinstance(e, Reduced) and not e.over.isdisjoint(axes))
+        changes = not moved.isdisjoint(e.over | e.axes if isinstance(e, Reduced) else e.axes)
         if changes or any(new[operand] is not operand for operand in e.operands):
             new[e] = replace(e.rebuild(new.__getitem__, move))
         else:

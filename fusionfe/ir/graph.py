@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ class Reindex(Node):
     mask: Mask
     otherwise: Node | None
 
-    @property
+    @cached_property
     def gathered(self) -> tuple[Node, ...]:
         return tuple(a.value for index in self.index for a in index.atoms() if isinstance(a, Loaded))
 

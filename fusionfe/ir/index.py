@@ -1,4 +1,4 @@
-"""The index algebra: sums of bounded variables, quotients, remainders and loaded values.
+"""The index algebra: sums of bounded variables, quotients, remainders, clamps and loaded values.
 
 The numerator of a `Div` or `Mod` is never negative, so generated code can divide unsigned.
 """
@@ -63,6 +63,16 @@ class Mod:
 
 
 @dataclass(frozen=True)
+class Clamp:
+    of: Index
+    low: Size
+    high: Size
+
+    def __repr__(self) -> str:
+        return f"clamp({self.of}, {self.low}, {self.high})"
+
+
+@dataclass(frozen=True)
 class Loaded:
     """An index in `range(extent)` that comes from data: a graph node, or later a scalar expression."""
 
@@ -70,7 +80,7 @@ class Loaded:
     extent: Size
 
 
-Atom: TypeAlias = Axis | Div | Mod | Loaded
+Atom: TypeAlias = Axis | Div | Mod | Clamp | Loaded
 
 
 class Index:
@@ -86,7 +96,8 @@ class Index:
         self._atoms: tuple[Atom, ...] | None = None
 
     def __hash__(self) -> int:
-        self._hash = self._hash or hash((frozenset(self.terms.items()), self.constant))
+        if not self._hash:
+            self._hash = hash((frozenset(self.terms.items()), self.constant))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -106,7 +117,7 @@ class Index:
         return weighted_sum((self, other), (1, 1))
 
     def __sub__(self, other: Index | Size) -> Index:
-        return self + other * -1
+        return weighted_sum((self, other), (1, -1)) if isinstance(other, Index) else self + -other
 
     def __mul__(self, factor: Size) -> Index:
         return Index({atom: c * factor for atom, c in self.terms.items()}, self.constant * factor)
@@ -135,7 +146,7 @@ class Index:
         if self._atoms is None:
             found: list[Atom] = []
             for atom in self.terms:
-                found += (atom, *atom.of.atoms()) if isinstance(atom, Div | Mod) else (atom,)
+                found += (atom, *atom.of.atoms()) if isinstance(atom, Div | Mod | Clamp) else (atom,)
             self._atoms = tuple(dict.fromkeys(found))
         return self._atoms
 
@@ -146,12 +157,16 @@ class Index:
         self, axes: Mapping[Axis, Index], loaded: Callable[[Loaded], Loaded] | None = None
     ) -> Index:
         """Replaces all the given axes at once, and simplifies."""
+        if not self.terms:
+            return self
         parts = []
         for atom in self.terms:
             if isinstance(atom, Axis):
                 parts.append(axes[atom] if atom in axes else at(atom))
             elif isinstance(atom, Loaded):
                 parts.append(at(loaded(atom) if loaded else atom))
+            elif isinstance(atom, Clamp):
+                parts.append(clamp(atom.of.substitute(axes, loaded), atom.low, atom.high))
             else:
                 parts.append(_divmod(atom.of.substitute(axes, loaded), atom.by)[isinstance(atom, Mod)])
         return _rejoin(weighted_sum(parts, self.terms.values(), self.constant))
@@ -162,6 +177,9 @@ class Index:
         for atom, c in self.terms.items():
             if isinstance(atom, Axis):
                 total += value_of(c) * point.get(atom, 0)
+            elif isinstance(atom, Clamp):
+                inner = max(atom.of.evaluate(point), value_of(atom.low))
+                total += value_of(c) * min(inner, value_of(atom.high))
             elif not isinstance(atom, Loaded):
                 total += (
                     value_of(c) * divmod(atom.of.evaluate(point), value_of(atom.by))[isinstance(atom, Mod)]
@@ -225,7 +243,22 @@ def open_conditions(conditions: Iterable[Index]) -> tuple[Index, ...] | None:
     return tuple(remaining)
 
 
+def clamp(index: Index, low: Size, high: Size) -> Index:
+    """`low` must not be above `high`."""
+    least, most = index.bounds
+    if assume_less(most, low + 1) or assume_less(high - 1, least):
+        return ZERO + (low if most <= low else high)
+    if assume_less(low - 1, least) and assume_less(most, high + 1):
+        return index
+    match list(index.terms.items()):
+        case [(Clamp() as inner, int(1))] if least <= high and low <= most:
+            return at(Clamp(inner.of + index.constant, max(low, least), min(high, most)))
+    return at(Clamp(index, low, high))
+
+
 def _bounds(atom: Atom) -> tuple[Size, Size]:
+    if isinstance(atom, Clamp):
+        return atom.low, atom.high
     if isinstance(atom, Div):
         low, high = atom.of.bounds
         whole = exact_quotient(high + 1, atom.by)
@@ -275,6 +308,9 @@ def _divmod(index: Index, divisor: Size) -> tuple[Index, Index]:
 
     (atom, c), *others = rest.terms.items()
     if not others and same(c, 1):
+        if isinstance(atom, Clamp):
+            low, high = ((edge + rest.constant) // divisor for edge in (atom.low, atom.high))
+            return whole + clamp((atom.of + rest.constant) // divisor, low, high), at(Mod(rest, divisor))
         if isinstance(atom, Div):
             quotient = (atom.of + rest.constant * atom.by) // (atom.by * divisor)
             return whole + quotient, at(Mod(rest, divisor))

@@ -88,7 +88,7 @@ class _Lowering:
             with self._blaming(record):
                 self.memory.write(self.values[record.args[1]], source)
         views = self.memory.outputs([outputs[ref] for ref in self.program.outputs])
-        return Graph(tuple(self.memory.effects), views, self.draws, contents)
+        return Graph(self.memory.needed_effects(views), views, self.draws, contents)
 
     @contextmanager
     def _blaming(self, record: Record) -> Iterator[None]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fusionfe.ir import nodes
+from fusionfe.ir.dag import post_order
 from fusionfe.ir.graph import Argument, Call, Node, Read, Stored, View, Write
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import Shape, Size, value_of
@@ -117,7 +118,7 @@ class Memory:
         if isinstance(storage.contents, Buffer):
             return View(self._buffer(storage, storage.contents), layout)
         part = layout.without_expansion()
-        source = nodes.cast(storage.contents, storage.dtype)
+        source = nodes.cast(_before_cut(storage), storage.dtype)
         if whole or part.numel == storage.layout.numel or (source, storage.layout) in self._stored:
             return View(self._store(source, storage.layout, owner), layout)
         source = nodes.cast(self.read(value.through(part)), storage.dtype)
@@ -145,6 +146,32 @@ class Memory:
         sharing = Counter(value.storage for value in dict.fromkeys(values))
         views = {v: self.expose(v, sharing[v.storage] > 1, v.storage) for v in dict.fromkeys(values)}
         return tuple(views[value] for value in values)
+
+    def needed_effects(self, outputs: Sequence[View]) -> tuple[Stored | Write | Call, ...]:
+        """All but the sealed stores that nothing reads."""
+        if not any(isinstance(effect, Stored) and effect.sealed for effect in self.effects):
+            return tuple(self.effects)
+        read, seen, needed = {view.buffer for view in outputs}, set[Node](), []
+        for effect in reversed(self.effects):
+            if isinstance(effect, Call):
+                read.update(view.buffer for view in effect.views)
+            elif isinstance(effect, Stored) and effect.sealed and effect not in read:
+                continue
+            else:
+                below = post_order([effect.source], lambda node: () if node in seen else node.operands)
+                seen.update(below)
+                read.update(node.buffer for node in below if isinstance(node, Read))
+            needed.append(effect)
+        return tuple(reversed(needed))
+
+
+def _before_cut(storage: Storage) -> Node:
+    """Rounding a sealed value to its own dtype is not work of the user's, so it needs no kernel."""
+    node = storage.contents
+    assert isinstance(node, Node)
+    if isinstance(node, Read) and isinstance(node.buffer, Stored) and node.dtype != storage.dtype:
+        return node.buffer.source if node.layout == node.buffer.layout else node
+    return node
 
 
 def _refuse_overlap(layout: Layout) -> None:

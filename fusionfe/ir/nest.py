@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,7 +52,10 @@ Access = Load | Store
 
 def points(axes: Iterable[Axis]) -> int:
     """How many points the axes span at their present sizes: an estimate, with no guard."""
-    return math.prod(value_of(axis.extent) for axis in axes)
+    count = 1
+    for axis in axes:
+        count *= axis.extent if type(axis.extent) is int else value_of(axis.extent)
+    return count
 
 
 def traffic(access: Access) -> int:

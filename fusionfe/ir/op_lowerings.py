@@ -14,6 +14,7 @@ from fusionfe.ir.expr import Expr, GeneratorState, Op, literal
 from fusionfe.ir.graph import Formula, Map, Node
 from fusionfe.ir.index import ZERO, Index, Loaded, at
 from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
+from fusionfe.ir.propagation import as_index
 from fusionfe.ir.sizes import Shape, product
 from fusionfe.records.dtypes import compute_dtype, real_dtype
 from fusionfe.records.elementwise import ELEMENTWISE, dtypes_of
@@ -236,7 +237,8 @@ def _triu(site: Site, source: Ref, diagonal: SizeEntry) -> Node:
 
 
 def _look_up(x: Node, shape: Shape, index: Sequence[Index], dim: int, chosen: Node) -> Node:
-    loaded = at(Loaded(cast(chosen, torch.int64), x.shape[dim]))
+    chosen = cast(chosen, torch.int64)
+    loaded = (product(shape) != 0 and as_index(chosen, x.shape[dim])) or at(Loaded(chosen, x.shape[dim]))
     return nodes.reindex(
         x, shape, [loaded if d == dim else ZERO if x.shape[d] == 1 else i for d, i in enumerate(index)]
     )

@@ -9,7 +9,7 @@ import torch
 from fusionfe.ir import expr, graph
 from fusionfe.ir.dag import post_order
 from fusionfe.ir.expr import Expr, Mask
-from fusionfe.ir.index import Atom, Axis, Div, Index, Loaded
+from fusionfe.ir.index import Atom, Axis, Clamp, Div, Index, Loaded
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.nest import Nest, Store
 from fusionfe.ir.sizes import Shape, same, value_of
@@ -67,6 +67,8 @@ class Names:
         if isinstance(atom, Loaded):
             return self.value(atom.value)
         of = self.index(atom.of)
+        if isinstance(atom, Clamp):
+            return f"clamp({of}, {atom.low}, {atom.high})"
         return f"({f'({of})' if ' ' in of else of} {'//' if isinstance(atom, Div) else '%'} {atom.by})"
 
     def index(self, index: Index) -> str:

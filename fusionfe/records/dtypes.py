@@ -1,5 +1,6 @@
 """The DSL's element types, and arithmetic on torch dtypes."""
 
+import ctypes
 import enum
 import math
 
@@ -134,6 +135,8 @@ def convert_number(value: Number, dtype: torch.dtype) -> Number:
         return torch.tensor(value, dtype=torch.complex128, device="cpu").to(dtype).item()
     if dtype is torch.float64:
         return float(value.real)
+    if dtype is torch.float32:
+        return ctypes.c_float(float(value.real)).value
     if dtype.is_floating_point:
         return torch.tensor(float(value.real), dtype=torch.float64, device="cpu").to(dtype).item()
     if not math.isfinite(value.real):

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusionfe.ir.index import ZERO, Axis, Div, Mod, at, flatten, open_conditions, unflatten
+from fusionfe.ir.index import ZERO, Axis, Clamp, Div, Mod, at, clamp, flatten, open_conditions, unflatten
 from fusionfe.ir.layout import Layout
 from fusionfe.ir.sizes import Guards
 
@@ -32,6 +32,7 @@ def indices(sizes):
                 st.sampled_from(["//", "%"]),
                 sizes,
             ),
+            st.builds("clamp({0} - {1}, {2} - 2, {2} + {3} - 2)".format, inner, sizes, sizes, sizes),
             st.builds("({0} // {1} * {1} + {0} % {1})".format, inner, sizes),
             st.builds("({0} // {1} % {2} * {1} + {0} % {1})".format, inner, sizes, sizes),
         )
@@ -51,6 +52,9 @@ def values(index, grid, n):
             numerator, by = values(atom.of, grid, n), size_at(atom.by, n)
             assert (numerator >= 0).all(), "kernels divide unsigned"
             total = total + size_at(c, n) * (numerator // by if isinstance(atom, Div) else numerator % by)
+        elif isinstance(atom, Clamp):
+            inner = values(atom.of, grid, n).clamp(size_at(atom.low, n), size_at(atom.high, n))
+            total = total + size_at(c, n) * inner
         else:
             total = total + size_at(c, n) * grid[atom]
     return total
@@ -63,7 +67,7 @@ def test_simplified_indices_keep_their_values_and_bounds(sizes, data):
     extents = data.draw(st.tuples(sizes, sizes))
     outer, *inner = (data.draw(indices(sizes)) for _ in range(3))
     guards, present = Guards(), data.draw(st.integers(1, 6))
-    scope = {"n": guards.symbol("n", present)}
+    scope = {"n": guards.symbol("n", present), "clamp": clamp}
     axes = {name: Axis(eval(extent, scope)) for name, extent in zip("ij", extents)}
     scope |= {name: at(axis) for name, axis in axes.items()}
     # What replaces an axis must stay within its extent.
@@ -79,8 +83,8 @@ def test_simplified_indices_keep_their_values_and_bounds(sizes, data):
         grid = torch.meshgrid(
             *(torch.arange(size_at(axis.extent, n)) for axis in axes.values()), indexing="ij"
         )
-        i, j = (eval(text, {"n": n, "i": grid[0], "j": grid[1]}) for text in inner)
-        want = eval(outer, {"n": n, "i": i, "j": j})
+        i, j = (eval(text, {"n": n, "clamp": torch.clamp, "i": grid[0], "j": grid[1]}) for text in inner)
+        want = eval(outer, {"n": n, "clamp": torch.clamp, "i": i, "j": j})
         assert (values(index, dict(zip(axes.values(), grid)), n) == want).all()
         assert size_at(bounds[0], n) <= want.min() and want.max() <= size_at(bounds[1], n)
         assert conditions is not None or (want < 0).all()

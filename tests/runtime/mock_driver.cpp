@@ -21,7 +21,7 @@ struct Config { unsigned grid[3], block[3], shared; void* stream; Attribute* att
 thread_local std::vector<intptr_t> contexts{0};  // A context is its device's index plus one.
 thread_local int capture_mode;
 thread_local char launched[256];
-int modules, cooperative = 1, arch = 90, memory_is_full;
+int green_sms, modules, cooperative = 1, arch = 90, memory_is_full;
 uint64_t capture;
 
 extern "C" {
@@ -31,6 +31,7 @@ int mock_modules() { return modules; }
 void mock_cooperative(int is_supported) { cooperative = is_supported; }
 void mock_arch(int number) { arch = number; }
 void mock_memory_is_full(int is_full) { memory_is_full = is_full; }
+void mock_green(int sms) { green_sms = sms; }
 void mock_capture(int id) { capture = id; }
 int mock_context() { return contexts.size() == 1 ? contexts.back() : -1; }
 
@@ -59,6 +60,8 @@ int cuCtxPushCurrent(intptr_t context) { return contexts.push_back(context), OK;
 int cuCtxPopCurrent(intptr_t* context) { return *context = contexts.back(), contexts.pop_back(), OK; }
 int cuCtxSynchronize() { return contexts.back() ? OK : INVALID_CONTEXT; }
 int cuCtxSynchronize_v2(intptr_t) { return cuCtxSynchronize(); }
+int cuStreamGetGreenCtx(void*, intptr_t* green) { return *green = green_sms, OK; }
+int cuGreenCtxGetDevResource(intptr_t green, unsigned* resource, int) { return resource[24] = green, OK; }
 
 int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), OK; }
 int cuMemHostAlloc(void** p, size_t bytes, unsigned) {

@@ -102,6 +102,20 @@ class TestRuntime:
             loaded.bind(32)(0, None, 0, 0)
         assert mock.driver.mock_context() == 1
 
+    def test_a_green_context_is_planned_for_and_never_left(self, mock):
+        loaded = mock.load(cooperative=True)
+        mock.driver.mock_green(16)
+        mock.driver.cuCtxSetCurrent(ctypes.c_void_p(2))
+        try:
+            assert (mock.runtime.current_target().sms, mock.runtime.current_target().max_cluster) == (16, 8)
+            with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_HANDLE"):
+                loaded.bind(3)(7, None, 0, 0)
+            mock.driver.cuCtxSetCurrent(ctypes.c_void_p(1))
+            assert loaded.resident_blocks == 32 * 16
+        finally:
+            mock.driver.mock_green(0)
+        assert mock.runtime.current_target() == mock.runtime.target
+
     def test_a_device_without_cooperative_launches(self, mock):
         mock.driver.mock_cooperative(0)
         resident = [mock.load(cooperative=flag).resident_blocks for flag in (True, False)]

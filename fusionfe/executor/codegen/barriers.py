@@ -17,8 +17,8 @@ from fusionfe.executor.codegen.kernel_ir import (
     For,
     If,
     Statement,
+    actions,
     read_buffers,
-    statements,
     written_buffers,
 )
 
@@ -27,9 +27,9 @@ _Uses = frozenset[tuple[Array, bool]]
 
 
 def _uses(statement: Statement) -> _Uses:
-    inner = list(statements([statement]))
-    uses = [(b, False) for s in inner for b in read_buffers(s)]
-    uses += [(b, True) for s in inner for b in written_buffers(s)]
+    if isinstance(statement, For | If):
+        return frozenset().union(*map(_uses, statement.body))
+    uses = [*((b, False) for b in read_buffers(statement)), *((b, True) for b in written_buffers(statement))]
     return frozenset((b, writes) for b, writes in uses if isinstance(b, Array) and b.start is not None)
 
 
@@ -69,7 +69,7 @@ def _placed(body: Body, pending: _Uses) -> tuple[Body, _Uses]:
 
 
 def place_barriers(body: Body) -> Body:
-    allocated = (statement.array for statement in statements(body) if isinstance(statement, Allocate))
+    allocated = (statement.array for statement in actions(body) if isinstance(statement, Allocate))
     arrays = [array for array in allocated if array.start is not None]
     if not any(a.exchanged or any(_overlap(a, b) for b in arrays) for a in arrays):
         return body

@@ -204,7 +204,7 @@ class _Renderer(Values):
 
     def source(self) -> str:
         function = self.function
-        for statement in ir.statements(function.body):
+        for statement in ir.actions(function.body):
             if isinstance(statement, Store | ir.StoreVector):
                 (buffer,) = ir.written_buffers(statement)
                 if not isinstance(buffer, ir.Array):

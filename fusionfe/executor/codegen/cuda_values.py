@@ -25,7 +25,7 @@ from fusionfe.ir.expr import (
     Position,
 )
 from fusionfe.ir.graph import CallerMemory, Write
-from fusionfe.ir.index import Atom, Axis, Div, Index, Loaded
+from fusionfe.ir.index import Atom, Axis, Clamp, Div, Index, Loaded
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import Size, Sym, same, value_of
 from fusionfe.records.dtypes import Number, compute_dtype
@@ -112,7 +112,7 @@ class Values:
         return _NARROW_TYPES.get(dtype) or CUDA_TYPES[dtype]
 
     def value_type(self, dtype: torch.dtype) -> str:
-        return self.stored_type(compute_dtype(dtype))
+        return "float" if dtype is torch.float32 else self.stored_type(compute_dtype(dtype))
 
     # Parameters
 
@@ -163,6 +163,10 @@ class Values:
         if isinstance(atom, Loaded):
             return self.name(atom.value)
         numerator = self.index(atom.of)
+        if isinstance(atom, Clamp):
+            return (
+                f"clamp_index<{self.index_type}>({numerator}, {self.size(atom.low)}, {self.size(atom.high)})"
+            )
         arguments = [numerator if self.index_type == "int" else f"i64({numerator})", self.size(atom.by)]
         if isinstance(atom.by, Sym) and self.index_type == "int":
             arguments.append(self.parameter(Magic(atom.by), "u64", "Q", "magic", f"magic {atom.by}"))
@@ -195,7 +199,10 @@ class Values:
     # Expressions
 
     def name(self, e: Expr) -> str:
-        return constant(e.value, e.dtype) if isinstance(e, Literal) else self.names[e]
+        if not isinstance(e, Literal):
+            return self.names[e]
+        self.value_type(e.dtype)  # for its header
+        return constant(e.value, e.dtype)
 
     def _by_lane(self, lane: Axis, mask: Mask) -> str:
         outer, self.names[lane] = self.names.get(lane, ""), "lane"

@@ -21,8 +21,8 @@ from fusionfe.executor.codegen.kernel_ir import (
     Let,
     Loop,
     Statement,
+    actions,
     read_buffer,
-    statements,
     used_values,
     written_buffers,
 )
@@ -78,7 +78,7 @@ class _OpenLoop:
 
     def writes(self, buffer: Buffer) -> bool:
         if self.written is None:
-            inner = [s for s in statements(self.loop.body) if not isinstance(s, Let)]
+            inner = actions(self.loop.body)
             self.written = {
                 b for s in inner for b in ([s.array] if isinstance(s, Allocate) else written_buffers(s))
             }
@@ -136,8 +136,8 @@ class _Hoister:
         if value is None:  # a literal
             return 0
         loops = value.loops
-        for axis in value.scope.axes:
-            loops |= self.variables[axis]
+        for loop in value.scope.loops:
+            loops |= self.variables[loop.axis]
         return loops
 
     def _let(self, let: Let) -> None:
@@ -176,13 +176,14 @@ class _Hoister:
         """The outermost open loop that a value can leave, and the loops inside it that must be copied."""
         found: tuple[int | None, tuple[For, ...]] = None, ()
         inner: tuple[For, ...] = ()
+        registers = 1
         for n in reversed(range(len(self.loops))):
             loop = self.loops[n].loop
             if not loops >> n & 1:
                 found = n, inner
             elif loop.kind in (Loop.TILE, Loop.LANES) and may_copy:
-                inner = (loop, *inner)
-                if math.prod(int(each.axis.extent) for each in inner) > _MOST_REGISTERS:
+                inner, registers = (loop, *inner), registers * int(loop.axis.extent)
+                if registers > _MOST_REGISTERS:
                     break
             else:
                 break
@@ -191,12 +192,12 @@ class _Hoister:
     def _provide(self, e: Expr, scope: _Scope, depth: int) -> None:
         """Makes a value usable in a scope."""
         value = self.values.get(e)
-        if value is None or e in scope.values:
+        if value is None or e in scope.values or not (value.fetch or value.scope.loops):
             return
         home = value.scope
         if home.loops and not value.fetch:
             extents = [int(axis.extent) for axis in home.axes]
-            array = array_of("h", e.dtype, math.prod(extents))
+            array = array_of("hoisted", e.dtype, math.prod(extents))
             slot = element(array, flatten([at(axis) for axis in home.axes], extents))
             value.fetch = Let(e, slot)
             home.arrays.append(array)

@@ -290,12 +290,13 @@ class Function:
     hinted: tuple[tuple[Buffer, str], ...] = ()  # buffers whose vector stores have a `Hint` of types.cuh
 
 
-def statements(body: Iterable[Statement]) -> Iterator[Statement]:
-    """All of them in order, nested ones too."""
+def actions(body: Iterable[Statement]) -> Iterator[Statement]:
+    """All statements in order, nested ones too, but for the many `Let`s."""
     for statement in body:
-        yield statement
-        if isinstance(statement, For | If):
-            yield from statements(statement.body)
+        if type(statement) is not Let:
+            yield statement
+            if isinstance(statement, For | If):
+                yield from actions(statement.body)
 
 
 def used_values(statement: Statement) -> tuple[Expr, ...]:

@@ -26,7 +26,7 @@ from fusionfe.executor.schedule.printing import describe
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.work import Phase, is_result
 from fusionfe.ir.expr import Expr, Field, Load, Op, Reduced, walk
-from fusionfe.ir.index import ZERO, Axis, Div, Index, Mod, at, flatten
+from fusionfe.ir.index import ZERO, Axis, Clamp, Div, Index, Mod, at, flatten
 from fusionfe.ir.nest import Nest, Store
 from fusionfe.ir.sizes import Size, ceil_div, product, same
 
@@ -119,7 +119,7 @@ class _Lowering:
         loads = (e for e in walk(roots, is_result) if isinstance(e, Load) and not self.work.is_swept(e))
         ready = [e for e in loads if e not in done and e not in self.known]
         ready = [e for e in ready if not any(map(is_result, walk([e], is_result)))]
-        slots: Slots = {e: new_slot(tile, frame, e, "x", False, ZERO, 1) for e in ready}
+        slots: Slots = {e: new_slot(tile, frame, e, "loaded", False, ZERO, 1) for e in ready}
         fill(tile, frame, slots, self.known)
         self.known |= slots
 
@@ -300,7 +300,7 @@ def _magnitude(index: Index) -> Size:
 def _needs_wide_indices(geometry: Geometry) -> bool:
     nest = geometry.nest
     indices = [index for e in (*nest.exprs, *(store.address for store in nest.stores)) for index in e.indices]
-    indices += [atom.of for index in indices for atom in index.atoms() if isinstance(atom, Div | Mod)]
+    indices += [atom.of for index in indices for atom in index.atoms() if isinstance(atom, Div | Mod | Clamp)]
     sizes = [product(axis.extent for axis in nest.axes), *map(_magnitude, dict.fromkeys(indices))]
     return any(size >= geometry.options.int_limit for size in sizes)
 

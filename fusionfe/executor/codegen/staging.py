@@ -174,7 +174,9 @@ class Transpose:
 
     def fetch(self) -> Array:
         """Starts all of a thread's loads, into registers."""
-        array = self.tile.builder.registers("x", self.array.dtype, self._steps * self.run, width=self.run)
+        array = self.tile.builder.registers(
+            "loaded", self.array.dtype, self._steps * self.run, width=self.run
+        )
         with self._runs() as (step, frame, _), self.tile.lanes(frame):
             load = frame[self.address]
             assert isinstance(load, Load)

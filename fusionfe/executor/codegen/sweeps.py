@@ -150,7 +150,9 @@ class Items:
             batch = int(count)
         within = Axis(batch, "i")
         with self._batches(tile, batch, Loop.UNROLLED if unrolled else Loop.SERIAL, backwards) as number:
-            batched: Slots = {e: new_slot(tile, frame, e, "x", False, variable(within), batch) for e in loads}
+            batched: Slots = {
+                e: new_slot(tile, frame, e, "loaded", False, variable(within), batch) for e in loads
+            }
             if batched:
                 with self._each(tile, number, batch, within):
                     fill(tile, frame, batched, known)

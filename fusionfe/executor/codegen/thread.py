@@ -36,10 +36,10 @@ class Thread:
         self.is_working = [below(self.number, used)] if used < geometry.threads else []
         """Fails in the threads that only fill up the last warp. They repeat the place of another."""
         inside = at(Mod(self.number, used)) if self.is_working else self.number
-        self.threads = self._defined("t", inside, [dim.threads for dim in dims])
+        self.threads = self._defined("thread", inside, [dim.threads for dim in dims])
         # A cluster's blocks are neighbours. Otherwise blocks that start together read neighbouring memory.
         order = sorted(range(len(dims)), key=lambda d: dims[d].tiling.grid == Grid.CLUSTER)
-        blocks = dict(zip(order, self._defined("b", block, [dims[d].blocks for d in order], order)))
+        blocks = dict(zip(order, self._defined("block", block, [dims[d].blocks for d in order], order)))
         self.blocks = [blocks[d] for d in range(len(dims))]
         self.lane = Axis(geometry.schedule.vector, "k")
         self.item = Axis(max((items.first + items.count for items in geometry.ranges), key=_rough), "item")

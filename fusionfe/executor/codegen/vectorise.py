@@ -19,6 +19,8 @@ from fusionfe.executor.codegen.kernel_ir import (
     Statement,
     StoreVector,
     Vector,
+    read_buffer,
+    written_buffers,
 )
 from fusionfe.executor.schedule.space import Form, form_of
 from fusionfe.ir.expr import Expr, Load
@@ -33,6 +35,12 @@ class _Lanes:
         self.inside: list[Statement] = []
         self.after: list[Statement] = []
         self.evaluated: set[Expr] = set()  # inside the loop
+        self.written = {buffer for statement in loop.body for buffer in written_buffers(statement)}
+
+    def is_invariant(self, e: Expr) -> bool:
+        """Hoisting leaves a read of the chip where it is needed, which may be inside this loop."""
+        is_same = self.loop.axis not in e.axes and self.evaluated.isdisjoint(e.operands)
+        return is_same and read_buffer(e) not in self.written
 
     def form(self, access: Load) -> Form:
         """Arrays of computed values have no vectors."""
@@ -49,7 +57,7 @@ class _Lanes:
 
     def collected(self, value: Expr, like: Expr) -> Array:
         """An array with each lane's value."""
-        array = array_of("y", like.dtype, int(self.loop.axis.extent))
+        array = array_of("lanes", like.dtype, int(self.loop.axis.extent))
         self.before.append(Allocate(array))
         self.inside.append(Store(array, self.lane, value))
         return array
@@ -57,6 +65,9 @@ class _Lanes:
     def take(self, statement: Statement) -> None:
         lane = self.loop.axis
         match statement:
+            case Let() if self.is_invariant(statement.evaluated):
+                self.before.append(statement)
+                return
             case Let() if vector := self.vector(statement.evaluated):
                 self.before.append(Let(vector))
                 self.inside.append(Let(statement.value, Element(vector.dtype, vector, self.lane)))

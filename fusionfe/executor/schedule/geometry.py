@@ -223,6 +223,9 @@ class Geometry:
             if keeps_items and self.peel:
                 _refuse("rows of a block are peeled differently", not combine.is_local)
                 _refuse("rows of a block are peeled differently", combine.meeting != Meeting.LAUNCH)
+        deferred = sum(self._scratch_bytes(combine) for phase, combine in self.combines if not phase)
+        is_too_much = max(self._reserved, deferred) > self.options.target.shared_per_block
+        _refuse("it needs more shared memory than a block can have", is_too_much)
         _refuse("it needs the whole GPU at once", self.options.shared_gpu and self.cooperative)
 
     @property
@@ -302,19 +305,30 @@ class Geometry:
     def _differs_by_tile(self, e: Expr) -> bool:
         return self.strided is not None and not e.axes.isdisjoint(self.dims[self.strided].tiling.axes)
 
+    def _scratch_bytes(self, combine: Combine) -> int:
+        pieces = combine.scratch(self.threads, self.steps(combine)).items()
+        sizes = (
+            count * combine.state_bytes * (1 + self.alternates(combine, piece)) for piece, count in pieces
+        )
+        return sum(map(aligned16, sizes)) + 16 * (combine.meeting in (Meeting.BARRIER, Meeting.LAST_BLOCK))
+
+    @cached_property
+    def _reserved(self) -> int:
+        """Bytes of shared memory that items cannot have. Deferred combines reuse all of it."""
+        depth = self.schedule.staging.depth
+        total = sum(self._scratch_bytes(combine) for phase, combine in self.combines if phase)
+        for access in self.transposed:
+            elements = math.prod(map(self.tile_extent, range(len(self.dims))))
+            total += aligned16(elements * access.buffer.dtype.itemsize)
+        if depth > 1:
+            total += depth * self.threads * sum(load.dtype.itemsize for load in self.row_scalars)
+        return total
+
     @cached_property
     def room(self) -> int:
         """How many items a thread can keep in shared memory."""
         schedule, depth = self.schedule, self.schedule.staging.depth
-        free = self.options.target.shared_for(schedule.blocks_per_sm)
-        for phase, combine in self.combines:
-            for piece, count in combine.scratch(self.threads, self.steps(combine)).items() if phase else ():
-                free -= aligned16(count * combine.state_bytes * (1 + self.alternates(combine, piece)))
-            free -= 16 * (combine.meeting in (Meeting.BARRIER, Meeting.LAST_BLOCK))
-        for access in self.transposed:
-            free -= math.prod(map(self.tile_extent, range(len(self.dims)))) * access.buffer.dtype.itemsize
-        if depth > 1:
-            free -= depth * self.threads * sum(load.dtype.itemsize for load in self.row_scalars)
+        free = self.options.target.shared_for(schedule.blocks_per_sm) - self._reserved
         values = self.prefetched if depth > 1 else self.persistent
         item = schedule.vector * self.register_tile * sum(narrowest_dtype(e).itemsize for e in values)
         return max(free // max(self.threads * item * depth, 1), 0)

@@ -106,9 +106,7 @@ class Work:
 
     def is_swept(self, e: Expr) -> bool:
         """Whether a value differs between items, or a reduction takes them in."""
-        return not e.axes.isdisjoint(self.swept) or (
-            isinstance(e, Reduced) and not e.over.isdisjoint(self.swept)
-        )
+        return not self.swept.isdisjoint(e.over | e.axes if isinstance(e, Reduced) else e.axes)
 
     @cached_property
     def phases(self) -> list[Phase]:
@@ -140,27 +138,31 @@ class Work:
         earlier: set[Expr] = set()
         large = set(self.nest.large)
 
-        def new_bytes(values: dict[Expr, None]) -> float:
-            return sum(narrowest_dtype(e).itemsize for e in values if e not in kept)
+        itemsize = functools.cache(lambda e: narrowest_dtype(e).itemsize)
 
-        def cheapest(sweep: Phase, loads_only: bool) -> dict[Expr, None]:
+        def new_bytes(values: Iterable[Expr]) -> float:
+            return sum(itemsize(e) for e in values if e not in kept)
+
+        def cheapest(sweep: Phase, exprs: list[Expr], loads_only: bool) -> dict[Expr, None]:
             needs: dict[Expr, dict[Expr, None]] = {}
-            for e in sweep.exprs:
-                if is_result(e) or not self.is_swept(e):
-                    needs[e] = {}
-                    continue
-                needs[e] = {value: None for operand in e.operands for value in needs[operand]}
-                source = e in large or (isinstance(e, Op) and e.name in DRAWS)
+            for e in exprs:
+                need: dict[Expr, None] = {}
+                for operand in e.operands:
+                    need.update(needs.get(operand, ()))
                 if e in earlier and (
-                    source or (not loads_only and new_bytes({e: None}) < new_bytes(needs[e]))
+                    e in large
+                    or (isinstance(e, Op) and e.name in DRAWS)
+                    or (need and not loads_only and new_bytes([e]) < new_bytes(need))
                 ):
-                    needs[e] = {e: None}
-            return {value: None for root in sweep.roots for value in needs[root]}
+                    need = {e: None}
+                needs[e] = need
+            return {value: None for root in sweep.roots for value in needs.get(root, ())}
 
         for before, sweep in zip(self.sweeps, self.sweeps[1:]):
             earlier.update(before.exprs)
             # Loads win ties: they can be copied without passing through registers.
-            kept |= min(cheapest(sweep, True), cheapest(sweep, False), key=new_bytes)
+            exprs = [e for e in sweep.exprs if self.is_swept(e) and not is_result(e)]
+            kept |= min(cheapest(sweep, exprs, True), cheapest(sweep, exprs, False), key=new_bytes)
         return list(kept)
 
     @property

@@ -72,13 +72,17 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
         demands[root].users += 1
         demands[root].passes += 1
     for node in reversed(nodes):
-        own = demands[node] if _is_free(node) else _Demand(1, 1)
-        for operand in dict.fromkeys(node.operands):
-            demand, growth = demands[operand], _numel(node) / max(_numel(operand), 1)
+        is_free = _is_free(node)
+        own = demands[node] if is_free else _Demand(1, 1)
+        # A gather whose source is also its index needs that at two places.
+        for operand in node.operands if isinstance(node, Reindex) else dict.fromkeys(node.operands):
+            demand, growth = demands[operand], 1.0
+            if isinstance(node, Reindex):
+                growth = _numel(node) / max(_numel(operand), 1)
+                demand.is_piece |= operand is node.source and bool(node.mask)
             demand.users += own.users
-            demand.passes += own.passes * (min(growth, 1) if isinstance(node, Reindex) else 1)
-            demand.is_piece |= isinstance(node, Reindex) and operand is node.source and bool(node.mask)
-            if _is_free(node):
+            demand.passes += own.passes * min(growth, 1)
+            if is_free:
                 demand.repeats = max(demand.repeats, int(own.repeats * growth))
     return demands
 
@@ -88,7 +92,8 @@ def _inlined_cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
     for operand in node.operands:
         cost.instructions.update(costs[operand].instructions)
         for leaf, count in costs[operand].reads.items():
-            cost.reads[leaf] = max(cost.reads.get(leaf, 0), min(count, numel))
+            if count > cost.reads.get(leaf, -1):
+                cost.reads[leaf] = count if count < numel else numel
     return cost
 
 

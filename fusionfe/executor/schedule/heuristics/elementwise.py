@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fusionfe.executor.schedule.heuristics.common import (
     batch_for,
@@ -16,7 +16,7 @@ from fusionfe.executor.schedule.heuristics.common import (
 from fusionfe.executor.schedule.heuristics.matrix import Matrix, team_of
 from fusionfe.executor.schedule.schedule import WARP, Schedule
 from fusionfe.executor.schedule.space import Form, length
-from fusionfe.ir.expr import Load
+from fusionfe.ir.expr import Expr, Load, Op, Position
 from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest, points, stride
 from fusionfe.ir.sizes import exact_quotient
@@ -41,12 +41,12 @@ def _ragged_run(nest: Nest) -> set[Axis]:
     return set()
 
 
-def _broadcast_axes(nest: Nest) -> set[Axis]:
+def _broadcast_axes(nest: Nest, operands: Sequence[Expr]) -> set[Axis]:
     """Axes along which small operands, such as a channel's scale, stay the same."""
     swept = set(nest.order[:-1])
-    for load in sorted(nest.loads, key=lambda e: not e.axes.issuperset(nest.order[-1:])):
-        if points(swept - load.axes) >= _FEWEST_SWEPT:
-            swept -= load.axes
+    for operand in sorted(operands, key=lambda e: not e.axes.issuperset(nest.order[-1:])):
+        if points(swept - operand.axes) >= _FEWEST_SWEPT:
+            swept -= operand.axes
     return swept
 
 
@@ -61,13 +61,20 @@ def _scattered(matrix: Matrix, vector: int) -> list[Load]:
     ]
 
 
+def _repeats(matrix: Matrix, load: Load, vector: int) -> bool:
+    offset, along = matrix.space.flat(load.offset), matrix.space.axes[-1]
+    elements = {offset.evaluate({along: vector + lane}) for lane in range(vector)}
+    return not load.operands and len(elements) <= vector // 2 + 1
+
+
 def _gathering_vector(matrix: Matrix, vector: int) -> int:
     """Narrower vectors may lie whole within slices, and keep a warp's single loads to fewer cache lines."""
     if vector <= 2 or not (loads := _scattered(matrix, vector)):
         return vector
     if not _scattered(matrix, vector // 2):
         return vector // 2  # RoPE, 8x16x2048x72: 26, and 34 in vectors of 8.
-    if max(Counter(load.buffer for load in loads).values()) >= 3:
+    # Lanes that read the same elements share the loads, as in an enlarged image.
+    if max(Counter(e.buffer for e in loads if not _repeats(matrix, e, vector)).values(), default=0) >= 3:
         return 2  # 3x3 max pooling, NCHW 64x64x112x112: 53, and 118 in vectors of 8.
     # Lanes in one row share its masks. Padding those images to 114x114: 75, and 108 in vectors of 8.
     row = matrix.nest.order[-1].extent
@@ -80,7 +87,7 @@ def _stripes(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
 
     One bias does not repay that: bias and GELU, 16384x4096, takes 88 flat and 91 in stripes.
     """
-    if not (swept := _broadcast_axes(nest)):
+    if not (swept := _broadcast_axes(nest, nest.loads)):
         return
     matrix, widest = _matrix(nest, swept, columns=True), widest_vector(nest)
     hoisted = [e for e in nest.loads if nest.order[-1] in e.axes and e.axes.isdisjoint(swept)]
@@ -92,9 +99,25 @@ def _stripes(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
         yield matrix.pointwise(vector, 256 // width or 1, width, batch * rounds, batch=batch)
 
 
+def _computed_stripes(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
+    """They compute once what depends on the position alone, such as the weights of a resize."""
+    if not (positions := [e for e in nest.exprs if isinstance(e, Position)]):
+        return
+    swept = _broadcast_axes(nest, positions)
+    ops = [e for e in nest.exprs if isinstance(e, Op)]
+    hoisted = [e for e in ops if nest.order[-1] in e.axes and e.axes.isdisjoint(swept)]
+    matrix, widest = _matrix(nest, swept, columns=True), widest_vector(nest)
+    if len(hoisted) >= max(len(ops) // 5, 6) and matrix.elements >= 64:
+        vector = _gathering_vector(matrix, matrix.space.aligned_vector(widest))
+        width, batch = stripe(matrix, vector, 128), batch_for(nest, vector, 128)
+        if matrix.elements * matrix.groups >= options.target.sms * 8192 * vector:
+            yield matrix.pointwise(vector, 128 // width or 1, width, 16, batch=min(batch, 4))
+
+
 def elementwise(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     if not any(nest.is_transposed(e) and not e.mask and not e.operands for e in nest.large_loads):
         yield from _stripes(nest, options)
+        yield from _computed_stripes(nest, options)
     # Anything from 128 to 512 threads with 32 to 64 bytes in flight is within 1% on large tensors.
     # Small ones want more blocks: cross-entropy backward, 16x151936, takes 6.2 with one item, 6.9 with four.
     rows = _matrix(nest, _ragged_run(nest) or set(nest.axes), columns=False)
