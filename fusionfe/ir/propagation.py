@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -24,7 +24,8 @@ _FINEST = 1 << 10
 _EXACT_BITS = {torch.bool: 1, torch.int32: 31, torch.int64: 63, torch.float32: 24, torch.float64: 53}
 
 
-class _Exact(NamedTuple):
+@dataclass(frozen=True)
+class _Exact:
     """`index / scale`, for a power of two. Float arithmetic on such values does not round."""
 
     index: Index

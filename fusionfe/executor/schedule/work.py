@@ -162,7 +162,8 @@ class Work:
             earlier.update(before.exprs)
             # Loads win ties: they can be copied without passing through registers.
             exprs = [e for e in sweep.exprs if self.is_swept(e) and not is_result(e)]
-            kept |= min(cheapest(sweep, exprs, True), cheapest(sweep, exprs, False), key=new_bytes)
+            best = min([cheapest(sweep, exprs, only) for only in (True, False)], key=new_bytes)
+            kept.update(best)
         return list(kept)
 
     @property
