@@ -1,6 +1,7 @@
 """Keeps traced graphs in the disk cache, and lets `torch.compiler.save_cache_artifacts` carry that cache."""
 
 import contextlib
+import logging
 import pickle
 import stat
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fusionfe import torch_private
-from fusionfe.backend.keys import graph_key, sizes_among, source_files
+from fusionfe.backend.keys import Uncacheable, graph_key, sizes_among, source_files
 from fusionfe.executor.runtime import disk_cache
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.fx import pickling
 
+_log = logging.getLogger("fusionfe.cache")
 _MOST_VARIANTS = 8  # of one graph with symbolic sizes, which differ in their guards
 
 
@@ -23,9 +25,14 @@ class Slot:
     def __init__(self, module: GraphModule, inputs: Sequence[Any], settings: object) -> None:
         self._sizes = sizes_among(inputs)
         self._other_guards = torch_private.guards_beyond(self._sizes)
-        version = disk_cache.code_version()
-        key = version and graph_key(module, inputs)
-        self._key = key and disk_cache.digest((version, key, settings, self._other_guards))
+        self._key = None
+        try:
+            if version := disk_cache.code_version():
+                self._key = disk_cache.digest(
+                    (version, graph_key(module, inputs), settings, self._other_guards)
+                )
+        except Uncacheable as reason:
+            _log.info("this graph is not cached: %s", reason)
         self._files = source_files(module)
         self._variant = 0
 
@@ -45,18 +52,23 @@ class Slot:
                     stored = pickling.loads(pickled, dict(zip(files, self._files)))
                     counts.graph_cache_hits += 1
                     return stored
-            except Exception:  # Such as an op that this process has not defined. It is traced again.
+            except Exception as error:  # It is traced again.
+                _log.info("this graph's entry cannot be loaded: %r", error)
                 return None
         return None
 
     def store(self, traced: object) -> None:
-        """In place of the last entry that `load` looked for. What cannot be stored is left out."""
-        if self.is_usable and torch_private.guards_beyond(self._sizes) == self._other_guards:
-            with contextlib.suppress(Exception):
-                entry = pickle.dumps(
-                    (torch_private.guards_on(self._sizes), self._files, pickling.dumps(traced))
-                )
-                disk_cache.store((self._key, self._variant), entry)
+        """In place of the last entry that `load` looked for."""
+        if not self.is_usable:
+            return
+        try:
+            if torch_private.guards_beyond(self._sizes) != self._other_guards:
+                raise Uncacheable("tracing has assumed something of a float")
+            entry = torch_private.guards_on(self._sizes), self._files, pickling.dumps(traced)
+        except Exception as error:  # Whatever cannot be pickled has its own way to say so.
+            _log.info("this graph is not cached: %s", error)
+        else:
+            disk_cache.store((self._key, self._variant), pickle.dumps(entry))
 
 
 class _Artifacts:

@@ -38,24 +38,20 @@ _CONSTANTS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.l
 _NOTES = ("custom", "recompute", "ac_graph_id", "partitioner_tag", "memory_budget")
 
 
-class _Unknown(Exception):
-    """Tracing would run code, or read values, that the key does not cover."""
+class Uncacheable(Exception):
+    """Says what tracing would run or read that no key covers."""
 
 
-def graph_key(module: GraphModule, inputs: Sequence[Any]) -> object | None:
-    """Its repr is equal in any process for which the same trace is right. None if that cannot be told."""
+def graph_key(module: GraphModule, inputs: Sequence[Any]) -> object:
+    """Its repr is equal in any process for which the same trace is right."""
     if not torch_private.may_cache_trace():
-        return None
+        raise Uncacheable("torch's caches are off, or DDP, a transform or compiled autograd is on")
     nodes = module.graph.find_nodes(op="placeholder")
-    try:
-        given = [_input(node, x) for node, x in zip(nodes, inputs)]
-        graph = _module(module)
-    except _Unknown:
-        return None
+    given = [_input(node, x) for node, x in zip(nodes, inputs)]
     symbols = set().union(*(_symbols(node.meta["example_value"]) for node in nodes))
-    if not symbols <= torch_private.symbols_of(sizes_among(inputs)):  # No guard could speak of them.
-        return None
-    return graph, given, overlaps_among(inputs), cards(module), torch_private.tracing_settings()
+    if not symbols <= torch_private.symbols_of(sizes_among(inputs)):
+        raise Uncacheable("a symbolic size is no argument, so no guard could speak of it")
+    return _module(module), given, overlaps_among(inputs), cards(module), torch_private.tracing_settings()
 
 
 def sizes_among(inputs: Sequence[Any]) -> list[torch.SymInt]:
@@ -97,7 +93,7 @@ def _input(node: Node, x: Any) -> object:
         return str(x)
     is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and torch_private.has_strides(x)
     if not is_plain or not torch_private.has_strides(fake) or x.is_quantized:
-        raise _Unknown
+        raise Uncacheable(f"its input {node.name} is no plain tensor or size")
     # The fake tensor is as the graph has left it, and ops such as `squeeze_` change a layout.
     changed = _numbers(x) if tuple(map(example, _numbers(fake))) != _numbers(x) else None
     flags = x.requires_grad, x.is_leaf, x.is_neg(), x.is_conj(), x.is_inference(), torch_private.is_view(x)
@@ -107,9 +103,9 @@ def _input(node: Node, x: Any) -> object:
 
 def _module(module: Any) -> object:
     if not isinstance(module, GraphModule) or torch_private.has_checkpoint_policy(module):
-        raise _Unknown
+        raise Uncacheable("it calls a module, or has a checkpoint policy")
     if next(module.parameters(), None) is not None or next(module.buffers(), None) is not None:
-        raise _Unknown
+        raise Uncacheable("it holds tensors")
     parts = [(name, _module(part)) for name, part in module.named_children()]
     return [_node(module, node) for node in module.graph.nodes], parts
 
@@ -117,9 +113,9 @@ def _module(module: Any) -> object:
 def _node(module: GraphModule, node: Node) -> object:
     target: Any = node.target
     if node.op == "get_attr" and not isinstance(operator.attrgetter(target)(module), GraphModule):
-        raise _Unknown
+        raise Uncacheable(f"it holds {target}")
     if any(map(torch_private.is_wrapper_subclass, tensors_in(node.meta.get("example_value")))):
-        raise _Unknown
+        raise Uncacheable(f"{node.name} is a tensor subclass")
     name = target if isinstance(target, str) else _function(target)
     notes = [(note, _value(node.meta[note])) for note in _NOTES if note in node.meta]
     # Reports and errors name source lines. The folder may differ on another machine.
@@ -146,7 +142,7 @@ def _function(function: Any) -> str:
             is_known = file.startswith((TORCH_SOURCE, _OWN_SOURCE)) and is_importable(function)
             is_known = is_known and not torch_private.calls_users_code(function)
     if not is_known:
-        raise _Unknown
+        raise Uncacheable(f"it calls {name}")
     return name
 
 
