@@ -101,7 +101,7 @@ def _stripes(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
 
 def _computed_stripes(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     """They compute once what depends on the position alone, such as the weights of a resize."""
-    if not (positions := [e for e in nest.exprs if isinstance(e, Position)]):
+    if not (positions := [e for e in nest.exprs if isinstance(e, Position) and e.axes]):
         return
     swept = _broadcast_axes(nest, positions)
     ops = [e for e in nest.exprs if isinstance(e, Op)]
