@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fusionfe import backend
+from fusionfe import custom_op as custom_op  # Importing it defines the ops.
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.failure import InternalError
 from fusionfe.executor.runtime.stats import stats
@@ -14,7 +15,7 @@ from fusionfe.records.layout import compute_tensor_descriptor
 
 if TYPE_CHECKING:  # For editors. At run time `__getattr__` loads them.
     from fusionfe import prims as prims
-    from fusionfe.autodiff.definitions import differentiable
+    from fusionfe.custom_op.function import differentiable
 
 __all__ = [
     "DataType",
@@ -35,5 +36,5 @@ def __getattr__(name: str) -> Any:
     if name == "prims":  # Loaded on first use, as it imports torch's tracing machinery.
         return importlib.import_module("fusionfe.prims")
     if name == "differentiable":
-        return importlib.import_module("fusionfe.autodiff.definitions").differentiable
+        return importlib.import_module("fusionfe.custom_op.function").differentiable
     raise AttributeError(f"module 'fusionfe' has no attribute {name!r}")

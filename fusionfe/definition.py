@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from fusionfe import torch_private
 from fusionfe.explain import Benchmark, Report, benchmark, definition_html
 from fusionfe.explain.timing import REPEATS
 from fusionfe.fusion import Device, Fusion, FusionExecutorCache, as_device, check_options
-from fusionfe.options import Options, compiler_options
+from fusionfe.options import Options, as_pairs, compiler_options
+from fusionfe.records import stored
 from fusionfe.records.handles import Scalar, Tensor
-from fusionfe.records.inputs import flatten_inputs
+from fusionfe.records.inputs import NeedsDispatcher, flatten_inputs
 from fusionfe.records.ops import Operators
 from fusionfe.records.ops.boundary import Boundary
 from fusionfe.records.printing import format_program
@@ -19,6 +21,7 @@ from fusionfe.records.program import Program, RecordError
 from fusionfe.records.recorder import Recorder
 from fusionfe.records.repro import repro_script
 from fusionfe.reference.validation import check_outputs, evaluate_apart
+from fusionfe.torch_private import count_dispatch_modes
 
 
 class FusionDefinition(Boundary):
@@ -39,12 +42,16 @@ class FusionDefinition(Boundary):
     _operators = Operators
 
     def __init__(self) -> None:
+        if is_dynamo_compiling():
+            import fusionfe.custom_op.dynamo  # noqa: F401 (It has the recording run outside the graph.)
         self._start(Fusion(Recorder(self._handles)))
 
     def _start(self, fusion: Fusion) -> None:
         self._fusion = fusion  # nvFuser's users delete this after they have assigned `fec`.
         self._recorder = fusion.recorder
         self.ops = self._operators(fusion.recorder)
+        # Dynamo guards on this string, so equal definitions share a compiled graph. It cannot be made lazily.
+        self._stored = stored.text_of(fusion.program) if fusion.recorder.finished else ""
 
     def __enter__(self) -> Self:
         if self._recorder.finished:
@@ -54,6 +61,16 @@ class FusionDefinition(Boundary):
 
     def __exit__(self, *exception: object) -> None:
         self._recorder.finished = True
+        self._stored = stored.text_of(self.program)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has the program in the stored format, and nothing that was compiled or run."""
+        made = ("_fusion", "_stored", "fake_inputs", "fec", "ops")
+        return {name: value for name, value in vars(self).items() if name not in made}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start(Fusion(self._recorder))
 
     @property
     def program(self) -> Program:
@@ -88,6 +105,8 @@ class FusionDefinition(Boundary):
         `backend` is "cuda", "emulator", "reference" or "nvfuser". `device` is needed only if no input tells
         it. `save_repro_inputs` prepares for `last_repro_script`. nvFuser's own options change nothing.
         """
+        if is_dynamo_compiling() or (count_dispatch_modes() and torch_private.is_tracing()):
+            return self._call_op(inputs, backend, device, options)
         if save_repro_inputs or _enable_options or _disable_options:
             inputs = flatten_inputs(inputs)
             self._take_options(inputs, save_repro_inputs, _enable_options, _disable_options)
@@ -101,6 +120,21 @@ class FusionDefinition(Boundary):
             return fec.execute(inputs, backend, device=device)
         except RecordError as error:  # `fec` may have been assigned, and belong to an equal definition.
             raise Fusion(self._recorder).blame(error) from None
+        except NeedsDispatcher as signal:
+            inputs = signal.inputs
+        return self._call_op(inputs, backend, device, options)
+
+    def _call_op(
+        self, inputs: Iterable[Any], backend: str | None, device: Device, options: Options | None
+    ) -> list[torch.Tensor]:
+        if is_dynamo_compiling():
+            from fusionfe.custom_op.dynamo import call_definition
+        else:
+            from fusionfe.custom_op.calls import call_definition
+
+            self._check_defined()
+            inputs = flatten_inputs(inputs)
+        return call_definition(self._stored, list(inputs), False, backend, device, as_pairs(options))
 
     def explain(
         self, inputs: Iterable[Any], target: str | None = None, *, options: Options | None = None

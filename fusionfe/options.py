@@ -89,3 +89,14 @@ def compiler_options(options: Options | Mapping[str, Any] | None) -> CompilerOpt
 def options_among(settings: Mapping[str, Any] | None) -> CompilerOptions:
     """From a dict that may also have keys which are meant for Inductor or nvFuser."""
     return compiler_options({key: value for key, value in (settings or {}).items() if key in NAMES})
+
+
+def as_pairs(options: Options | Mapping[str, Any] | None) -> tuple[tuple[str, Any], ...]:
+    """The settings that differ from the defaults, as constants for a traced graph. Dynamo traces this."""
+    if options is None:
+        return ()
+    if not isinstance(options, Options):
+        return tuple(options.items())
+    return tuple(
+        (name, getattr(options, name)) for name in NAMES if getattr(options, name) != getattr(DEFAULT, name)
+    )

@@ -207,6 +207,24 @@ def plain_tensors() -> Iterator[None]:
         yield
 
 
+def outside_tracing() -> AbstractContextManager[Any]:
+    """For working out a number with tensors. It costs next to nothing unless a mode is active."""
+    return plain_tensors() if has_dispatch_mode() else nullcontext()
+
+
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+"""Unwrapped, as every call of a definition asks."""
+
+
+def has_python_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    """An op's autograd kernel calls the op again inside this."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
 def as_fakes(values: Sequence[Any]) -> list[Any]:
     """The values, with fake tensors of a new mode for the tensors."""
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -544,6 +562,14 @@ def offer_backend(registry: Any, name: str, location: str) -> None:
     from importlib.metadata import EntryPoint
 
     registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
+
+
+def keep_dynamo_out_of(modules: Sequence[str]) -> None:
+    """It then compiles none of their frames, and breaks the graph at a call of one of their functions."""
+    from torch._dynamo import trace_rules
+
+    for module in modules:
+        trace_rules.add(module)
 
 
 def inductor_modes() -> list[str]:

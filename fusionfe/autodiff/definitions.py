@@ -1,7 +1,7 @@
-"""`differentiable`: a definition as a function that takes part in autograd."""
+"""What autograd needs of a definition: what to save, which updates it allows, and its derivatives."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fusionfe import torch_private
 from fusionfe.autodiff.derivatives import Differentiable, has_tangent
-from fusionfe.autodiff.evaluation import Evaluation, is_shift
-from fusionfe.definition import FusionDefinition
+from fusionfe.autodiff.evaluation import Evaluation, is_shift, outline_of
 from fusionfe.executor.dispatch import executor_for
-from fusionfe.options import CompilerOptions, Options, compiler_options
-from fusionfe.records.inputs import flatten_inputs
+from fusionfe.options import CompilerOptions
+from fusionfe.records.inputs import needs_dispatcher
+from fusionfe.records.op_form import base_of
 from fusionfe.records.program import Program, Record, RecordError, Ref, ref, refs_in
 from fusionfe.records.reduction_kinds import WELFORD
-from fusionfe.records.table import OPS, RANDOM, TAGGED, VIEWS, Tag
+from fusionfe.records.table import OPS, RANDOM, TAGGED, Tag
 from fusionfe.reference.evaluator import may_overlap
 
 # The record of an embedding leaves out the options that change its gradient.
@@ -25,16 +25,18 @@ _PRODUCTS = TAGGED[Tag.PRODUCT]
 _SHAPES_KEPT = 64
 
 
-def differentiable(
-    fd: FusionDefinition, *, options: Options | None = None
-) -> Callable[..., tuple[Tensor, ...]]:
-    """`fd` as a function of its inputs, whose tuple of outputs can be differentiated any number of times."""
-    if not isinstance(fd, FusionDefinition):
-        raise TypeError(f"differentiable takes a FusionDefinition, got {type(fd).__name__}")
-    return torch.compiler.disable(_Definition(fd.program, compiler_options(options)).run)
+def is_tracked(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
 
-class _Definition:
+def refuse_transforms(inputs: Sequence[Any]) -> None:
+    if torch_private.in_func_transform():
+        raise NotImplementedError("a definition cannot run inside a torch.func transform such as vmap")
+    if has_tangent(inputs):
+        raise NotImplementedError("a definition has no forward-mode derivative")
+
+
+class Derivatives:
     def __init__(self, program: Program, options: CompilerOptions) -> None:
         if not program.outputs:
             raise ValueError("the definition has no output to differentiate")
@@ -43,30 +45,41 @@ class _Definition:
         for record in self._needed:
             if record.op in _REFUSED:
                 raise program.error(record, f"{record.op} cannot be differentiated")
-        read = [record.results[0] for record in self._needed if record.op == "define_tensor"]
-        self._read = [program.input_positions[value] for value in read]
-        kept = self._worth_keeping()
-        self._writes = self._find_writes(kept)
-        self._given = [*read, *kept]
-        self._keeping = _also_returning(program, kept)
+        self._kept = self._worth_keeping()
+        self._read = [program.input_positions[r.results[0]] for r in self._needed if r.op == "define_tensor"]
+        self._writes = self._find_writes(self._kept)
+        # The op copies an updated input itself. A partitioner would repeat a `clone`, after the update.
+        self.kept = [*self._kept, *(program.inputs[i].results[0] for i in self._read if i in self._writes)]
+        self._keeping = _also_returning(program, self._kept)
         self._executors = executor_for(program, options), executor_for(self._keeping, options)
         self._function = functools.lru_cache(_SHAPES_KEPT)(self._specialise)
 
-    def run(self, *args: Any) -> tuple[Tensor, ...]:
-        inputs = flatten_inputs(args)
-        if torch_private.in_func_transform():
-            raise NotImplementedError("a definition cannot run inside a torch.func transform such as vmap")
-        if has_tangent(inputs):
-            raise NotImplementedError("a definition has no forward-mode derivative")
-        is_tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
-        if not is_tracked or len(inputs) != len(self._program.inputs):
+    def run(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        """The definition's outputs, with their history, for tensors in memory."""
+        refuse_transforms(inputs)
+        if not is_tracked(inputs) or len(inputs) != len(self._program.inputs):
             return tuple(self._execute(inputs, keep=False))
-        self._check_writes(inputs)
-        read = [inputs[i].clone() if i in self._writes else inputs[i] for i in self._read]
+        self.check_writes(inputs)
+        saved = [inputs[i].clone() if i in self._writes else inputs[i] for i in self._read]
         results, count = self._execute(inputs, keep=True), len(self._program.outputs)
         key = tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
         function = self._function(key, repr(key), results[0].device)  # 0.0 and -0.0 differ.
-        return tuple(function.attach(_apart(results[:count], inputs), [*read, *results[count:]]))
+        return tuple(function.attach(_apart(results[:count], inputs), [*saved, *results[count:]]))
+
+    def attach(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Any], kept: Sequence[Tensor], device: torch.device
+    ) -> Sequence[Tensor]:
+        """Gives history to the torch op's outputs. `kept` has the values that `self.kept` names."""
+        old = iter(kept[len(self._kept) :])
+        read = [next(old) if i in self._writes else inputs[i] for i in self._read]
+        pairs = list(zip(self._program.inputs, inputs))
+        numbers = [x for record, x in pairs if isinstance(x, Tensor) and not record.types[0].is_tensor]
+        key = tuple(outline_of(record, x) for record, x in pairs)
+        is_symbolic = any(
+            isinstance(n, torch.SymInt) for x in key for n in (x if isinstance(x, tuple) else [x])
+        )
+        function = (self._specialise if is_symbolic else self._function)(key, repr(key), device)
+        return function.attach(outputs, [*read, *kept[: len(self._kept)], *numbers])
 
     def _execute(self, inputs: Sequence[Any], keep: bool) -> list[Tensor]:
         try:
@@ -76,15 +89,13 @@ class _Definition:
             raise self._keeping.error(self._keeping.records[error.position], error.reason) from None
 
     def _specialise(self, inputs: Sequence[Any], _: str, device: torch.device) -> Differentiable:
-        with torch_private.without_callers_modes():
-            return Differentiable(
-                Evaluation(self._program, self._needed, self._given, inputs, device), self._options
-            )
+        values = [record.results[0] for record in self._program.inputs]
+        numbers = [value for value, x in zip(values, inputs) if x is None]
+        given = [*(values[i] for i in self._read), *self._kept, *numbers]
+        return Differentiable(Evaluation(self._program, self._needed, given, inputs, device), self._options)
 
     def _base(self, value: Ref) -> Ref:
-        while (record := self._program.producer(value)).op in VIEWS:
-            value = record.args[0]
-        return value
+        return base_of(self._program, value)
 
     def _find_writes(self, kept: Sequence[Ref]) -> dict[int, Record]:
         """By the position of the input. Updates stay outside autograd, so no output may depend on one."""
@@ -102,13 +113,13 @@ class _Definition:
                 read_later.update(map(self._base, refs_in(record.args)))
         return {i: writes[value] for value, i in program.input_positions.items() if value in writes}
 
-    def _check_writes(self, inputs: Sequence[Any]) -> None:
+    def check_writes(self, inputs: Sequence[Any]) -> None:
         tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor)}
         for position in self._writes.keys() & tensors.keys():
             written, problem = tensors[position], None
             if written.requires_grad:
                 problem = "requires a gradient"
-            elif any(may_overlap(written, tensors[i]) for i in self._read if i != position and i in tensors):
+            elif any(_may_overlap(written, tensors[i]) for i in self._read if i != position and i in tensors):
                 problem = "overlaps another input"
             if problem:
                 reason = f"input {position} is updated in place and {problem}, which cannot be differentiated"
@@ -126,6 +137,15 @@ class _Definition:
             or (OPS[record.op].kind is WELFORD and type.dtype.is_floating_point)
             or ((record.op == "sum" or record.op in _PRODUCTS) and value not in returned)
         ]
+
+
+derivatives_of = functools.lru_cache(maxsize=1024)(Derivatives)
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    if needs_dispatcher(a) or needs_dispatcher(b):  # They have no addresses.
+        return torch_private.storage_id()(a) == torch_private.storage_id()(b)
+    return may_overlap(a, b)
 
 
 def _is_tensor(record: Record) -> bool:

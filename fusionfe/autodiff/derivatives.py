@@ -35,6 +35,14 @@ class Differentiable:
         self._derivatives: dict[Any, Differentiable] = {}
         self._programs: dict[Any, Program] = {}
 
+    def __call__(self, inputs: Tensors, kind: str = "backward") -> Tensors:
+        """`kind` is what reports call its graph."""
+        if torch_private.is_tracing() or any(map(_has_no_values, inputs)):
+            with torch_private.without_autocast():  # Its ops join the trace, or give shapes.
+                return self._function(inputs)
+        results = self._run(inputs, kind)
+        return self.attach(results, inputs) if torch.is_grad_enabled() else results
+
     def gradients(self, inputs: Tensors, wanted: Sequence[bool], grads: Tensors) -> Tensors:
         """For each input its gradient or None, given those of the results. In grad mode they have a graph."""
         if any(map(torch_private.is_batched, grads)):
@@ -44,17 +52,14 @@ class Differentiable:
             return [None] * len(inputs)
         if key not in self._derivatives:
             function = functools.partial(_pull_back, self._function, *key)
-            self._derivatives[key] = Differentiable(function, self._options, self._trace)
-        derivative, args = self._derivatives[key], [*inputs, *(grad for grad in grads if grad is not None)]
-        if torch.is_grad_enabled():
-            return derivative.attach(derivative._run(args), args)
-        return derivative._run(args)
+            self._derivatives[key] = type(self)(function, self._options, self._trace)
+        return self._derivatives[key]([*inputs, *(grad for grad in grads if grad is not None)])
 
     def attach(self, results: Tensors, inputs: Tensors) -> Tensors:
         """Gives autograd history to `results`, which must be this function's values at `inputs`."""
         return _Node.apply((self, results), *inputs)
 
-    def _run(self, inputs: Tensors) -> Tensors:
+    def _run(self, inputs: Tensors, kind: str = "backward") -> Tensors:
         with torch.no_grad(), torch_private.without_autocast():
             plain = list(map(_in_memory, inputs))
             key = tuple((x.shape, x.stride(), x.storage_offset(), x.dtype, x.device) for x in plain)
@@ -62,9 +67,13 @@ class Differentiable:
             if program is None:
                 with torch_private.without_callers_modes():
                     module = self._trace(lambda *fakes: self._function(fakes), [x.detach() for x in plain])
-                    program = lower(module, "backward", options=self._options)
+                    program = lower(module, kind, options=self._options)
                 self._programs = dict([*self._programs.items(), (key, program)][-_LAYOUTS_KEPT:])
             return program(plain)
+
+
+def _has_no_values(x: Tensor) -> bool:
+    return x.is_meta or torch_private.fake_mode_of(x) is not None
 
 
 def _in_memory(x: Tensor) -> Tensor:

@@ -3,11 +3,13 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from numbers import Complex
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusionfe import torch_private
 from fusionfe.records.dtypes import compute_dtype, convert_tensor
 from fusionfe.records.elementwise import dtypes_of
 from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_in, substitute
@@ -34,6 +36,13 @@ def is_shift(record: Record) -> bool:
     return record.op == "max" and record.part_of is not None
 
 
+def outline_of(declaration: Record, x: Any) -> Any:
+    """What `Evaluation` takes for an input: a shape, a number, or None for a number that a tensor holds."""
+    if not isinstance(x, Tensor):
+        return x
+    return tuple(x.shape) if declaration.types[0].is_tensor else None
+
+
 class _Known(torch.autograd.Function):
     """The value that the forward has kept, with the derivatives of the one computed, which is never read."""
 
@@ -49,7 +58,8 @@ class _Known(torch.autograd.Function):
 class Evaluation(Evaluator):
     """`records` for inputs of given shapes and numbers, as a function of the tensors that stand for `given`.
 
-    An op is differentiated through its reference in the table, but for the few that are named here.
+    An op is differentiated through its reference in the table, but for the few that are named here. Sizes and
+    integers may be symbolic. Scalars that depend on those, or on a number in a tensor, are 0-d tensors.
     """
 
     has_values = False
@@ -63,21 +73,54 @@ class Evaluation(Evaluator):
         device: torch.device,
     ) -> None:
         super().__init__(program, inputs, device, Shapes(program, inputs.__getitem__, inputs.__getitem__))
+        self._numbers: dict[Ref, Any] = {}
+        self._varying: list[Record] = []
         scalars = Evaluator(program, inputs, device, self.shapes)
         for record in program.records:
-            if record.types and not record.types[0].is_tensor:
+            if not record.types or record.types[0].is_tensor:
+                continue
+            if self._varies(record):
+                self._varying.append(record)
+                continue
+            with torch_private.plain_tensors():
                 scalars.values.update(zip(record.results, scalars.compute(record)))
-        self._numbers = {ref: x.item() for ref, x in scalars.values.items()}
-        self._records = [record for record in records if record.types[0].is_tensor]
+                self._numbers.update((ref, scalars.values[ref].item()) for ref in record.results)
+        self._records = [r for r in records if r.op == "copy_to" or (r.types and r.types[0].is_tensor)]
         self._given = given
+
+    def _varies(self, record: Record) -> bool:
+        if record.op == "define_scalar":
+            return not isinstance(self.inputs[self.program.input_positions[record.results[0]]], Complex)
+        if record.op in ("shape", "size"):
+            return not all(isinstance(self.shapes.value(ref), int) for ref in record.results)
+        return not all(ref in self._numbers for ref in refs_in(record.args))
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         own = copy.copy(self)  # Several threads may trace at once.
         own.values = dict(zip(self._given, tensors))
+        # Worked out anew, as a symbolic size belongs to the trace that made it.
+        own.shapes = Shapes(self.program, self.inputs.__getitem__, self.inputs.__getitem__)
+        for record in self._varying:
+            own._add_scalars(record)
         for record in self._records:
-            if record.op != "define_tensor" and record.op not in RANDOM:
+            if record.op == "copy_to":  # Callers allow only a dest that has no views.
+                dest, source = record.args
+                new = own.load(source, self.program.type_of(dest).dtype)
+                own.values[dest] = new.expand(own.shapes.of(dest))
+            elif record.op != "define_tensor" and not (
+                record.op in RANDOM and record.results[0] in own.values
+            ):
                 own._add(record)
         return [own.load(ref) for ref in self.program.outputs]
+
+    def _add_scalars(self, record: Record) -> None:
+        if record.op not in ("define_scalar", "shape", "size"):
+            self.values.update(zip(record.results, self.apply(record)))
+        for ref, type in zip(record.results, record.types):
+            if ref not in self.values:
+                self.values[ref] = torch.full(
+                    (), self.shapes.value(ref), dtype=type.dtype, device=self.device
+                )
 
     def _add(self, record: Record) -> None:
         for ref, type, x in zip(record.results, record.types, self.compute(record)):
@@ -95,11 +138,13 @@ class Evaluation(Evaluator):
     def plain(self, operand: Operand) -> Any:
         if isinstance(operand, Const):
             return operand.value
-        return self._numbers[operand] if operand in self._numbers else self.load(operand)
+        if self.program.type_of(operand).is_tensor:
+            return self.load(operand)
+        return self._numbers[operand] if operand in self._numbers else self.shapes.value(operand)
 
     def raw(self, operand: Operand) -> Tensor:
         type = self.program.type_of(operand)
-        if type.is_tensor:
+        if operand in self.values:
             return super().raw(operand)
         return torch.full((), self.plain(operand), dtype=type.dtype, device=self.device)
 
@@ -124,7 +169,8 @@ class Evaluation(Evaluator):
         source, dims, *options = record.args
         x = self.load(source)
         x = x.to(compute_dtype(x.dtype) if x.is_floating_point() or x.is_complex() else torch.float64)
-        count, mean = math.prod(x.shape[dim] for dim in dims), x.mean(dims, keepdim=True)
+        count = math.prod(x.shape[dim] for dim in dims)
+        mean = x.sum(dims, keepdim=True) / count  # For `mean`, a DTensor gathers shards that are uneven.
         kept = None if record.op == "var" else self.values.get(record.results[record.op == "var_mean"])
         if kept is not None and kept.dtype == mean.dtype:
             mean = _Known.apply(mean, kept.reshape(mean.shape))

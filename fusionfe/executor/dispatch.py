@@ -36,7 +36,7 @@ from fusionfe.executor.signature import (
     written_slots,
 )
 from fusionfe.options import DEFAULT, CompilerOptions
-from fusionfe.records.inputs import check_inputs, outlines
+from fusionfe.records.inputs import NeedsDispatcher, check_inputs, needs_dispatcher, outlines
 from fusionfe.records.layout import with_strides
 from fusionfe.records.program import Program
 from fusionfe.reference.evaluator import run_reference
@@ -169,6 +169,8 @@ class Executor:
 
     def prepare(self, inputs: Sequence[Any], backend: str | None, wanted: torch.device | None) -> Run:
         """Checks the inputs and compiles for them. Nothing runs."""
+        if any(map(needs_dispatcher, inputs)):
+            raise NeedsDispatcher(inputs)
         device = check_inputs(self.program, inputs, wanted)
         if any(map(is_zero_tensor, inputs)):  # Autograd gives those, and they have no memory to read.
             return lambda inputs, consume: self._run_resolved(inputs, backend, wanted)

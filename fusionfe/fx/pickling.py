@@ -18,6 +18,7 @@ from torch.fx.node import map_aggregate, map_arg
 from fusionfe import torch_private
 from fusionfe.fx.report import SOURCE_PATH, SourceLine
 from fusionfe.records.program import Program, Record
+from fusionfe.records.recorder import Recorder
 
 
 def dumps(value: object) -> bytes:
@@ -54,6 +55,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Record):
             file, _, line = value.line.rpartition(":")
             return _record, (value.op, value.args, value.results, value.types, sys.intern(file), int(line))
+        if isinstance(value, Recorder):  # Its records load faster than the stored format would.
+            return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if isinstance(value, Program):  # Its hash differs between processes.
             return Program, (value.records,)
         if isinstance(value, GraphModule):  # torch would store its code, and trace that again.

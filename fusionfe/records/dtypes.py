@@ -6,6 +6,8 @@ import math
 
 import torch
 
+from fusionfe import torch_private
+
 Number = bool | int | float | complex
 
 
@@ -132,17 +134,22 @@ def convert_number(value: Number, dtype: torch.dtype) -> Number:
     if dtype.is_complex:
         if dtype is torch.complex128:
             return complex(value)
-        return torch.tensor(value, dtype=torch.complex128, device="cpu").to(dtype).item()
+        return _rounded(value, torch.complex128, dtype)
     if dtype is torch.float64:
         return float(value.real)
     if dtype is torch.float32:
         return ctypes.c_float(float(value.real)).value
     if dtype.is_floating_point:
-        return torch.tensor(float(value.real), dtype=torch.float64, device="cpu").to(dtype).item()
+        return _rounded(float(value.real), torch.float64, dtype)
     if not math.isfinite(value.real):
         raise RuntimeError(f"{value} cannot be converted to {DATA_TYPES[dtype]}")
     least = torch.iinfo(dtype).min
     return (int(value.real) - least) % (1 << 8 * dtype.itemsize) + least
+
+
+def _rounded(value: Number, exact: torch.dtype, dtype: torch.dtype) -> Number:
+    with torch_private.outside_tracing():
+        return torch.tensor(value, dtype=exact, device="cpu").to(dtype).item()
 
 
 def convert_tensor(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

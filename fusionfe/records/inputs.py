@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from fusionfe import torch_private
 from fusionfe.records.arguments import plain_number
 from fusionfe.records.dtypes import Category, category
 from fusionfe.records.layout import memory_order
@@ -66,17 +67,35 @@ def outlines(inputs: Sequence[Any]) -> list[Any]:
     ]
 
 
-def check_inputs(program: Program, inputs: Sequence[Any], device: torch.device | None = None) -> torch.device:
-    """Refuses inputs that break their declarations, and returns the device on which the program runs."""
+class NeedsDispatcher(RuntimeError):
+    """An executor has met an input that `needs_dispatcher`. Raising this spares all other calls the test."""
+
+    def __init__(self, inputs: Sequence[Any] = ()) -> None:
+        super().__init__("Expected the inputs to have memory, but got a fake, meta or wrapper tensor")
+        self.inputs = inputs
+
+
+def needs_dispatcher(x: Any) -> bool:
+    """Whether only a torch op can take it: a fake or meta tensor, or a wrapper such as DTensor."""
+    return isinstance(x, torch.Tensor) and (x.is_meta or torch_private.has_python_dispatch(x))
+
+
+def check_inputs(
+    program: Program, inputs: Sequence[Any], device: torch.device | None = None, *, layouts: bool = True
+) -> torch.device:
+    """Refuses inputs that break their declarations, and returns the device on which the program runs.
+
+    Without `layouts`, strides are not looked at.
+    """
     if len(inputs) != len(program.inputs):
         raise RuntimeError(f"Expected {len(program.inputs)} inputs, but got {len(inputs)}")
     for position, (record, x) in enumerate(zip(program.inputs, inputs)):
         type = record.types[0]
-        problem = _tensor_problem(record, x) if type.is_tensor else _scalar_problem(type, x)
+        problem = _tensor_problem(record, x, layouts) if type.is_tensor else _scalar_problem(type, x)
         if problem:
             raise program.error(record, f"Expected input {position} {problem}")
 
-    device = _run_device(inputs, device)
+    device = run_device(inputs, device)
     on_host = set()
     for position, (record, x) in enumerate(zip(program.inputs, inputs)):
         if not isinstance(x, torch.Tensor) or x.device == device:
@@ -110,7 +129,7 @@ def _describe(x: Any) -> str:
     return f"scalar {x!r}" if isinstance(x, numbers.Number) else f"a {type(x).__name__}"
 
 
-def _tensor_problem(record: Record, x: Any) -> str | None:
+def _tensor_problem(record: Record, x: Any, layouts: bool) -> str | None:
     type = record.types[0]
     sizes, contiguity, _, is_cpu, stride_order = record.args
     if not isinstance(x, torch.Tensor):
@@ -129,7 +148,7 @@ def _tensor_problem(record: Record, x: Any) -> str | None:
                 f"to have sizes {list(sizes)}, but got {list(x.shape)}: "
                 f"Tried to bind to a constant value {size} as {found} in dim {dim}"
             )
-    if not x.numel():
+    if not layouts or not x.numel():
         return None
 
     dense: int | None = 1  # The stride that the next contiguous dim must have, if that is known.
@@ -148,7 +167,7 @@ def _tensor_problem(record: Record, x: Any) -> str | None:
     return None
 
 
-def _run_device(inputs: Sequence[Any], device: torch.device | None) -> torch.device:
+def run_device(inputs: Sequence[Any], device: torch.device | None) -> torch.device:
     devices = [x.device for x in inputs if isinstance(x, torch.Tensor)]
     found = next((d for d in devices if d.type != "cpu"), devices[0] if devices else None)
     if device is None:

@@ -40,6 +40,13 @@ class Recorder:
         self._updated: set[Ref] = set()
         self._producers: list[Record] = []
 
+    def __deepcopy__(self, memo: Any) -> "Recorder":
+        """Records never change, so the copy shares them, and with them the user's lines."""
+        twin = Recorder(self.handles)
+        twin.records, twin.finished = list(self.records), self.finished
+        twin._updated, twin._producers = set(self._updated), list(self._producers)
+        return twin
+
     def record(self, op: str, args: tuple[Any, ...], type: Type) -> Any:
         """Appends a call that has one result, and returns its handle."""
         if self.finished:

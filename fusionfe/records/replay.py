@@ -3,7 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fusionfe.records.ops import Operators
+from fusionfe.records.ops.boundary import Boundary
+from fusionfe.records.recorder import Recorder
 from fusionfe.records.table import Tag, entry_for, named
+
+
+class Scratch(Boundary):
+    """An open definition that only records."""
+
+    def __init__(self) -> None:
+        self._recorder = Recorder()
+        self.ops = Operators(self._recorder)
 
 
 def call_again(fd: Any, name: str, args: Sequence[Any]) -> list[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fusionfe import torch_private
 from fusionfe.records.dtypes import Category, category, convert_number, convert_tensor
 from fusionfe.records.elementwise import ELEMENTWISE, dtypes_for, evaluate
 from fusionfe.records.program import Operand, Record, Type
@@ -26,10 +27,11 @@ def scalar_value(
         on_sizes = ELEMENTWISE[op].on_sizes
         if on_sizes and (size := on_sizes(*args)) is not None:
             return size
-    tensors = [
-        torch.tensor(convert_number(int(x), type.dtype) if is_integer else x, dtype=type.dtype, device="cpu")
-        for x, type, is_integer in zip(args, types, are_integers)
+    numbers = [
+        convert_number(int(x), t.dtype) if whole else x for x, t, whole in zip(args, types, are_integers)
     ]
-    if op == "cast":
-        return convert_tensor(tensors[0], dtype).item()
-    return evaluate(op, dtypes_for(op, types), tensors).item()
+    with torch_private.outside_tracing():
+        tensors = [torch.tensor(x, dtype=type.dtype, device="cpu") for x, type in zip(numbers, types)]
+        if op == "cast":
+            return convert_tensor(tensors[0], dtype).item()
+        return evaluate(op, dtypes_for(op, types), tensors).item()

@@ -4,7 +4,10 @@ It is data, and reading it runs nothing but the DSL's methods. Values are number
 a file does not depend on what a composite op is made of.
 """
 
+import copyreg
+import functools
 import json
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,11 +15,13 @@ import torch
 
 from fusionfe.records.dtypes import DataType
 from fusionfe.records.program import Const, Program, Ref
-from fusionfe.records.replay import call_again
-from fusionfe.torch_private import is_op_overload
+from fusionfe.records.recorder import Recorder
+from fusionfe.records.replay import Scratch, call_again
+from fusionfe.torch_private import is_op_overload, plain_tensors
 
 FORMAT = "fusionfe definitions 1"
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)  # among the arguments of `ops.aten`
+_RECORDED: "weakref.WeakValueDictionary[str, Program]" = weakref.WeakValueDictionary()
 
 
 def dumps(programs: Mapping[int, Program]) -> str:
@@ -89,3 +94,33 @@ def record_calls(fd: Any, calls: Sequence[Any]) -> None:
 
     for op, args in calls:
         values += call_again(fd, op, decode(args))
+
+
+@functools.lru_cache(maxsize=4096)
+def text_of(program: Program) -> str:
+    """One program as a string, by which torch knows it. It is empty if the program cannot be stored."""
+    try:
+        text = dumps({0: program})
+    except NotImplementedError:
+        return ""
+    _RECORDED[text] = program
+    return text
+
+
+@functools.lru_cache(maxsize=4096)
+def program_of(text: str) -> Program:
+    """If this process has recorded it, it is that one, whose errors name the user's lines."""
+    return _RECORDED.get(text) or Program(_recorder_of(text).records)
+
+
+# Pickles name this function.
+def _recorder_of(text: str, handles: Any = None, finished: bool = True) -> Recorder:
+    (calls,), scratch = loads(text).values(), Scratch()
+    with plain_tensors():
+        record_calls(scratch, calls)
+    recorder = scratch._recorder
+    recorder.handles, recorder.finished = handles or recorder.handles, finished
+    return recorder
+
+
+copyreg.pickle(Recorder, lambda x: (_recorder_of, (dumps({0: Program(x.records)}), x.handles, x.finished)))

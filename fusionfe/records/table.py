@@ -80,7 +80,8 @@ class OpContext:
 
     def scalar(self, value: Number, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A number as a 0-d tensor, converted as a kernel would convert it."""
-        exact = torch.full((), value, dtype=constant(value).type.dtype, device=self.device)
+        held = torch.int64 if isinstance(value, torch.SymInt) else constant(value).type.dtype
+        exact = torch.full((), value, dtype=held, device=self.device)
         return convert_tensor(exact, dtype or self.dtype)
 
 

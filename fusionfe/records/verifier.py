@@ -2,11 +2,8 @@
 
 import warnings
 
-from fusionfe.records.ops import Operators
-from fusionfe.records.ops.boundary import Boundary
 from fusionfe.records.program import Program, Record, refs_in, substitute
-from fusionfe.records.recorder import Recorder
-from fusionfe.records.replay import call_again
+from fusionfe.records.replay import Scratch, call_again
 from fusionfe.records.table import OPS
 
 
@@ -14,18 +11,12 @@ class MalformedProgram(ValueError):
     """No calls of the DSL would have recorded this."""
 
 
-class _Scratch(Boundary):
-    def __init__(self) -> None:
-        self._recorder = Recorder()
-        self.ops = Operators(self._recorder)
-
-
 def verify(program: Program) -> None:
     """A program is well formed if each of its calls, made again, gives the same record and types.
 
     So the ops' own checks and type rules are the specification, and there is no second one to keep true.
     """
-    scratch, values = _Scratch(), 0
+    scratch, values = Scratch(), 0
     with warnings.catch_warnings(action="ignore"):  # The user has seen them.
         for position, record in enumerate(program.records):
             if problem := _problem(record, scratch, values):
@@ -33,7 +24,7 @@ def verify(program: Program) -> None:
             values += len(record.results)
 
 
-def _problem(record: Record, scratch: _Scratch, values: int) -> str | None:
+def _problem(record: Record, scratch: Scratch, values: int) -> str | None:
     recorder = scratch._recorder
     if record.op not in OPS:
         return "has an op that is not in the table"

@@ -187,18 +187,21 @@ class Evaluator:
 
     def laid_out(self, record: Record, results: Sequence[Tensor]) -> list[Tensor]:
         """The results with their recorded dtypes, the promised strides, and storage of their own."""
-        shape, operands = (
-            self.shapes.of(record.results[0]),
-            [self.values[ref] for ref in refs_in(record.args)],
-        )
+        shape, strides = self.shapes.of(record.results[0]), self.strides_of(record)
+        operands = [self.values[ref] for ref in refs_in(record.args)]
+        converted = [convert_tensor(x, type.dtype).expand(shape) for x, type in zip(results, record.types)]
+        return [with_strides(x, strides, operands) for x in converted]
+
+    def strides_of(self, record: Record) -> tuple[int, ...]:
+        """Those that are promised for the results of an op that is no view or library call."""
+        shape = self.shapes.of(record.results[0])
+        operands = [self.values[ref] for ref in refs_in(record.args) if self.program.type_of(ref).is_tensor]
         order: Sequence[int] = range(len(shape))
         if Tag.KEEPS_ORDER in OPS[record.op].tags:
             order = _common_order(operands, len(shape))
         elif record.op in REDUCTIONS:
             order = _reduced_order(operands[0], argument(record, "dims"), len(shape))
-        strides = expanded_strides(shape, order, [dim.expanded for dim in record.types[0].dims])
-        converted = [convert_tensor(x, type.dtype).expand(shape) for x, type in zip(results, record.types)]
-        return [with_strides(x, strides, operands) for x in converted]
+        return expanded_strides(shape, order, [dim.expanded for dim in record.types[0].dims])
 
     def draw(self, name: str, seed: int | None, offset: int | None, count: int, dtype: torch.dtype) -> Tensor:
         if seed is None or offset is None:
@@ -217,14 +220,14 @@ def _scalar(value: Any, dtype: torch.dtype) -> Tensor:
     return torch.tensor(convert_number(value, dtype), dtype=dtype, device="cpu")
 
 
-def _order(x: Tensor) -> list[int]:
+def varying_dims(x: Tensor) -> list[int]:
     """The dims along which x has different elements, outermost first."""
     return [dim for dim in memory_order(x.stride()) if x.shape[dim] > 1 and x.stride(dim)]
 
 
 def _common_order(operands: Sequence[Tensor], rank: int) -> list[int]:
     """The memory order of the operands that have most dims, or row-major if those disagree."""
-    orders = {tuple(dim + rank - x.ndim for dim in _order(x)) for x in operands}
+    orders = {tuple(dim + rank - x.ndim for dim in varying_dims(x)) for x in operands}
     most = max(map(len, orders))
     leaders = [order for order in orders if len(order) == most]
     return complete_order(leaders[0] if len(leaders) == 1 else (), rank)
@@ -232,7 +235,7 @@ def _common_order(operands: Sequence[Tensor], rank: int) -> list[int]:
 
 def _reduced_order(x: Tensor, dims: Sequence[int], rank: int) -> list[int]:
     kept = [dim for dim in range(x.ndim) if dim not in dims or x.ndim == rank]
-    return complete_order([kept.index(dim) for dim in _order(x) if dim not in dims], rank)
+    return complete_order([kept.index(dim) for dim in varying_dims(x) if dim not in dims], rank)
 
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:

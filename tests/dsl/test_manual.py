@@ -7,6 +7,7 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 from fusionfe.records.elementwise import ELEMENTWISE, DtypeRule
@@ -66,9 +67,10 @@ def test_op_reference_is_current():
     assert MANUAL.read_text("utf-8").partition(MARK)[2] == op_reference()
 
 
-def test_code_runs(device):
+@pytest.mark.parametrize("page", [MANUAL, MANUAL.with_name("definitions-in-torch.md")], ids=["dsl", "torch"])
+def test_code_runs(page, device):
     with torch.device(device):
-        exec(code_of(MANUAL), {})
+        exec(code_of(page), {"__name__": __name__})
 
 
 if __name__ == "__main__":

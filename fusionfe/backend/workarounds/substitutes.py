@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from fusionfe import torch_private
 from fusionfe.backend.workarounds.pitfalls import name_of
+from fusionfe.custom_op.calls import call_definition
 from fusionfe.fx.resize import resize, resize_name
 from fusionfe.fx.traced import tensors_in
 
@@ -20,6 +21,8 @@ def substitute_calls(module: GraphModule) -> None:
         for node in part.graph.nodes:
             if name := resize_name(node.target):
                 node.target, node.args = resize, (name, *node.args)
+            elif node.target is call_definition:
+                node.update_kwarg("fuses_updates", True)
             elif (
                 torch_private.is_higher_order_op(node.target)
                 and name_of(node) == "scan"

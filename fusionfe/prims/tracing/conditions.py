@@ -73,6 +73,8 @@ def may_have_effects(node: Node) -> bool:
     if not torch_private.is_op_overload(node.target):
         return False
     namespace, name, _ = str(node.target).split(".")
+    if namespace == "fusionfe" and name in ("execute", "execute_"):  # Definitions declare theirs.
+        return False
     return name in _UNDECLARED_EFFECTS if namespace == "aten" else namespace not in ("prims", "profiler")
 
 
