@@ -75,7 +75,7 @@ class FusionDefinition(Boundary):
     @property
     def program(self) -> Program:
         """What has been recorded so far."""
-        return Program(self._recorder.records)
+        return self._recorder.program()
 
     @property
     def fusion(self) -> Fusion:

@@ -49,7 +49,7 @@ class Fusion:
 
     @property
     def program(self) -> Program:
-        return Program(self.recorder.records)
+        return self.recorder.program()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fusion) and self.recorder.records == other.recorder.records

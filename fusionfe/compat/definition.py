@@ -119,6 +119,8 @@ class Definition(definition.FusionDefinition):
         if device is None:
             if not self._has_device_input and self._recorder.finished and not backend and _is_on_gpu():
                 device = "cuda"
+        elif torch.compiler.is_dynamo_compiling():
+            pass  # The op checks the device.
         elif type(device) is not int and as_device(device).type != "cuda" and _is_on_gpu():
             raise AssertionError(f"device must be a CUDA device, got {device}")
         if self._dumps:

@@ -13,6 +13,7 @@ from fusionfe.records.program import (
     SCALAR_TYPES,
     Const,
     Operand,
+    Program,
     Record,
     Ref,
     SizeEntry,
@@ -31,7 +32,7 @@ _FINISHED = "Attempting to add to a completed definition!"
 
 
 class Recorder:
-    __slots__ = ("_producers", "_updated", "finished", "handles", "records")
+    __slots__ = ("_producers", "_program", "_updated", "finished", "handles", "records")
 
     def __init__(self, handles: tuple[type[Scalar], type[Tensor]] = (Scalar, Tensor)) -> None:
         self.handles: tuple[Any, Any] = handles  # Indexed by `Type.is_tensor`.
@@ -39,6 +40,13 @@ class Recorder:
         self.finished = False
         self._updated: set[Ref] = set()
         self._producers: list[Record] = []
+        self._program: Program | None = None
+
+    def program(self) -> Program:
+        """What has been recorded so far."""
+        if self.finished and self._program is None:
+            self._program = Program(self.records)
+        return self._program or Program(self.records)
 
     def __deepcopy__(self, memo: Any) -> "Recorder":
         """Records never change, so the copy shares them, and with them the user's lines."""

@@ -253,7 +253,7 @@ def test_its_own_options_are_kept(compiled):
 def test_nvfusers_classes_compile_and_pickle(kind, compiled):
     fd, x = define(normalise, kind), torch.randn(3, 4)
     want = fd.execute([x])
-    assert_close(compiled(lambda x: fd.execute([x]))(x), want)
+    assert_close(compiled(lambda x: fd.execute([x], device=x.device))(x), want)
     twin = pickle.loads(pickle.dumps(fd))
     assert type(twin) is kind and repr(twin) == repr(fd)
     assert_close(twin.execute([x]), want)
