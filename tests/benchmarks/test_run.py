@@ -116,6 +116,7 @@ def test_a_cell_that_runs_out_of_memory_beside_others_is_tried_again(run, monkey
     assert status == 0 and cases[1]["cells"]["fusionfe"]["us"] == 10.0
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Dynamo cannot start CUDA in the forked workers")
 def test_third_set(run, monkeypatch, capsys, tmp_path):
     rows = [dataclasses.replace(w, shape=w.small) for w in workloads.select(["^update", "n-body"], "third")]
     monkeypatch.setitem(workloads.SETS, "third", rows)

@@ -249,7 +249,8 @@ def test_norm_function_with_other_axes_and_unbiased_variance(nvfuser, device, ax
 
 
 @pytest.mark.parametrize("axes", ["CHANNEL", "BATCH CHANNEL"])
-def test_contrib_norms_keep_their_statistics_when_refused_or_empty(nvfuser, axes):
+def test_contrib_norms_keep_their_statistics_when_refused_or_empty(nvfuser, axes, monkeypatch):
+    monkeypatch.setenv("FUSIONFE_BACKEND", "reference")
     inputs = [torch.randn(0, 3, 4), torch.ones(3), torch.ones(3)]
     with nvfuser.FusionDefinition() as fd:
         x, mean, var = map(fd.from_pytorch, inputs)

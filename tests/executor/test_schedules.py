@@ -36,6 +36,13 @@ def two_pass_norm_in_place(fd, x):
     fd.ops.copy_to(x, centred * fd.ops.rsqrt(fd.ops.sum(centred * centred, [1], keepdim=True)))
 
 
+def two_norms(fd, x, residual):
+    x = x + residual
+    for _ in range(2):
+        x = (x - fd.ops.sum(x, [1], keepdim=True) / x.size(1)) * 2.0
+    fd.add_output(x)
+
+
 def dropout_norm(fd, x, residual):
     noise = fd.ops.uniform(0.0, 1.0, x.shape(), rng_seed=5, rng_offset=2)
     total = fd.ops.where(noise < 0.9, x, 0.0) + residual
@@ -131,6 +138,12 @@ CASES = {
     "shared": ("in shared", softmax, lambda: [rand(3, 4040)], rows(8, 64, shared=9, batch=3)),
     "all homes": ("read again", layer_norm, lambda: [rand(3, 2600), rand(2600)], rows(8, 32, **ALL_HOMES)),
     "cluster": ("a cluster", softmax, lambda: [rand(3, 5000)], rows(8, 64, shared=4, **CLUSTER)),
+    "cluster of single threads": (
+        "a cluster",
+        softmax,
+        lambda: [rand(3, 72)],
+        rows(8, 1, registers=3, **CLUSTER),
+    ),
     "grid barrier": (
         "the grid",
         two_pass_norm_in_place,
@@ -150,6 +163,12 @@ CASES = {
         softmax,
         lambda: [rand(5 * 512 + 3)[3:].view(5, 512)],
         rows(8, 32, registers=2),
+    ),
+    "held result of a norm": (
+        "read again",
+        two_norms,
+        lambda: [rand(3, 1544, dtype=F32), rand(3, 1544, dtype=F32)],
+        rows(4, 32, **ALL_HOMES),
     ),
     "held draw": (
         "in shared",
@@ -431,6 +450,16 @@ def test_online_softmax_keeps_infinities_and_nan(kernel_device, schedule):
     inputs = [x.to(kernel_device)]
     (y,) = Executor(recorded(softmax, inputs).program, forcing(schedule)).run(inputs, None, None)
     torch.testing.assert_close(y.cpu(), x.softmax(1), equal_nan=True)
+
+
+@pytest.mark.parametrize("vector", [1, 4])
+def test_variance_of_an_infinity_is_nan(kernel_device, vector):
+    x = torch.randn(4, 16)
+    x[0, 5], x[1, 2], x[1, 3], x[2, 7] = torch.inf, torch.inf, -torch.inf, 1e30
+    inputs = [x.to(kernel_device)]
+    fd = recorded(lambda fd, x: fd.add_output(fd.ops.var(x, [1])), inputs)
+    (var,) = Executor(fd.program, forcing(rows(vector, 1, 32))).run(inputs, None, None)
+    torch.testing.assert_close(var.cpu(), x.var(1), equal_nan=True)
 
 
 def test_a_tall_narrow_reduction_with_a_large_state_fills_the_device():

@@ -36,6 +36,7 @@ def random_case(rng):
     if b.chance(0.45):
         x = b.input(b.large_shape(), rng.choice([torch.float32, torch.bfloat16, None]))
         steps = [group_norm, batch_norm, norm, norm_backward, transposed_operand, reduction, loss, masked]
+        steps += [stacked_norms, transposed_result, *[nested_totals] * 2 * (x.ndim > 2)]
         _keep(b, rng.choice(steps)(b, x))
     else:
         b.input(b.new_shape())
@@ -173,8 +174,8 @@ def reduction(b, x):
 
 
 @step(10, rank=1)
-def norm(b, x):
-    ops, dims, dtype = b.ops, _some_dims(b, x), x.type.dtype
+def norm(b, x, dims=None):
+    ops, dims, dtype = b.ops, dims or _some_dims(b, x), x.type.dtype
     x, statistics = _as_float(b, x), []
     kind = b.rng.choice(["layer", "layer", "rms", "softmax", "softmax", "centre", "centre"])
     if kind == "layer":
@@ -194,6 +195,24 @@ def norm(b, x):
     return [*statistics[: b.rng.randint(0, 2)], ops.cast(y, dtype) if dtype.is_floating_point else y]
 
 
+@step(2, rank=1)
+def stacked_norms(b, x):
+    dims, x = _some_dims(b, x), _as_float(b, x)
+    return norm(b, norm(b, x + b.input(b.shape(x), x.type.dtype), dims)[-1], dims)
+
+
+@step(3, rank=3)
+def nested_totals(b, x):
+    """As in group norm's backward: totals of totals, which all elements then need."""
+    ops, x, dims = b.ops, _as_float(b, x), b.rng.sample(range(1, x.ndim), x.ndim - 1)
+    cut = b.rng.randrange(1, len(dims))
+    inner = ops.sum(x * b.input(b.shape(x), x.type.dtype), sorted(dims[:cut]), True)
+    total = b.rng.choice([ops.sum, ops.sum, ops.max])(
+        inner * b.partner(inner, x.type.dtype), sorted(dims), True
+    )
+    return [*[ops.sum(inner, [0])] * b.chance(0.5), x - total]
+
+
 @step(2, rank=2)
 def loss(b, x):
     """A total over rows that each use a total of their own."""
@@ -209,7 +228,7 @@ def norm_backward(b, x):
     """Sums along rows and across them."""
     ops, x = b.ops, _as_float(b, x)
     cut = b.rng.randrange(1, x.ndim)
-    rows, across = list(range(cut, x.ndim)), list(range(cut))
+    rows, across = list(range(cut, x.ndim)), list(range(cut > 1 and b.chance(0.4), cut))
     grad, weight = (b.input(shape, x.type.dtype) for shape in (b.shape(x), b.shape(x)[cut:]))
     scaled = grad * weight
     return [ops.sum(grad * x, across), ops.sum(grad, across), scaled - x * ops.sum(scaled * x, rows, True)]
@@ -267,6 +286,25 @@ def transposed_operand(b, x):
     y = b.input([b.shape(x)[dim] for dim in order], x.type.dtype)
     total = b.ops.add(x, b.ops.permute(y, [order.index(dim) for dim in range(x.ndim)]))
     return b.ops.segment_set(total) if b.chance(0.5) else total
+
+
+@step(2, rank=2)
+def transposed_result(b, x):
+    y = norm(b, x, [x.ndim - 1])[-1] if b.chance(0.6) else b.ops.add(x, x)
+    return [*[y] * b.chance(0.4), b.ops.stride_order(y, b.rng.sample(range(x.ndim), x.ndim))]
+
+
+@step(3, rank=1)
+def computed_gather(b, x):
+    """A roll, a pad that repeats the edge, or a resize."""
+    ops, dim = b.ops, b.rng.randrange(x.ndim)
+    if not min(b.shape(x)[dim]):
+        return None
+    size, shift = x.size(dim), b.rng.randint(0, 9)
+    places = ops.iota(b.rng.choice([size, size + 3, size * 2]))
+    halved = ops.cast(ops.maximum((places + 0.5) * 0.5 - 0.5, 0.0), DataType.Int)
+    index = b.rng.choice([ops.fmod(places + shift, size), places - shift, halved + shift % 2])
+    return ops.index_select(x, ops.clamp(index, 0, size - 1), dim)
 
 
 @step(6, rank=1)
@@ -347,7 +385,7 @@ def cat(b, x):
             shape[dim + 1 :],
         )
 
-    pieces = [x, *(b.pick(joins) for _ in range(b.rng.choice([0, 1, 1, 1, 2, 18 * (b.numel(x) < 500)])))]
+    pieces = [x, *(b.pick(joins) for _ in range(b.rng.choice([0, 1, 1, 1, 2, 4, 18 * (b.numel(x) < 500)])))]
     if b.chance(0.5):
         pieces.append(b.input([*shape[:dim], b.size(max(shape[dim])), *shape[dim + 1 :]], x.type.dtype))
     b.rng.shuffle(pieces)

@@ -42,7 +42,8 @@ class _Lowering:
         )
         self.items = [Items(items) for items in geometry.ranges]
         self.known: Slots = {}  # what waits in a slot that is not an item's own
-        self.states: dict[Reduced, States] = {}
+        self.combines = [(phase, States(thread, combine)) for phase, combine in geometry.combines]
+        self.states = {r: states for _, states in self.combines for r in states.combine.reductions}
         self.barriers: dict[tuple[int, ...], Size] = {}
         self.awaits_cluster = any(combine.meeting == Meeting.CLUSTER for _, combine in geometry.combines)
 
@@ -52,10 +53,9 @@ class _Lowering:
         return states.result(field, states.state(lane))
 
     def _allocate_states(self, phase: Phase | None) -> list[States]:
-        allocated = [
-            States(self.thread, combine) for owner, combine in self.geometry.combines if owner is phase
-        ]
-        self.states |= {reduction: states for states in allocated for reduction in states.combine.reductions}
+        allocated = [states for owner, states in self.combines if owner is phase]
+        for states in allocated:
+            states.allocate()
         return allocated
 
     def lower(self, partials: dict[Combine, Partials]) -> None:

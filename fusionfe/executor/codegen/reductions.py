@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
-from fusionfe.executor.codegen.builder import element
+from fusionfe.executor.codegen.builder import array_of, element
 from fusionfe.executor.codegen.frame import Frame
 from fusionfe.executor.codegen.kernel_ir import (
     Accumulate,
+    Allocate,
     Array,
     Barrier,
     Collective,
@@ -35,20 +36,23 @@ _COUNTERS = Counters(torch.int32, Layout.dense((COUNTERS,)))
 
 
 class States:
-    """Those of one combine in one thread. Making them allocates them."""
+    """Those of one combine in one thread."""
 
     def __init__(self, thread: Thread, combine: Combine) -> None:
         self.thread, self.combine, self.builder = thread, combine, thread.builder
         geometry = thread.geometry
         self.type = StateType(tuple((r.kind, r.dtype) for r in combine.reductions), combine.state_bytes)
         self.steps = geometry.steps(combine)
-        self._own = self._allocate(self.steps * combine.lanes)
+        self._own = self._array(self.steps * combine.lanes)
         self._edges = None
         if geometry.peel and geometry.swept not in combine.reduced and combine.meeting == Meeting.LAUNCH:
-            self._edges = self._allocate(int(geometry.ranges[0].count))
+            self._edges = self._array(int(geometry.ranges[0].count))
 
-    def _allocate(self, count: int) -> Array:
-        return self.builder.registers("state", torch.int32, count, states=self.type)
+    def _array(self, count: int) -> Array:
+        return array_of("state", torch.int32, count, states=self.type)
+
+    def allocate(self) -> None:
+        self.builder.emit(*map(Allocate, filter(None, [self._own, self._edges])))
 
     def state(self, lane: Index = ZERO) -> Load:
         """For the present item and element of the register tile."""

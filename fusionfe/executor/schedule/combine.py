@@ -141,6 +141,8 @@ def combine_for(
     else:
         raise Infeasible("the threads of a reduction must be whole warps, or the slowest of the block")
     count = threads(together)
+    if by_rows and (WARP % count or (others == 1 and meeting == Meeting.CLUSTER)):
+        count = -(-count // WARP) * WARP  # Spare threads hold the identity, and get the total.
     return Combine(
         tuple(reductions),
         reduced,
@@ -148,7 +150,7 @@ def combine_for(
         lanes,
         fold,
         by_rows,
-        -(-count // WARP) * WARP if by_rows and WARP % count else count,  # Spare threads hold the identity.
+        count,
         others,
         absent is not None and absent in together,
         meeting,

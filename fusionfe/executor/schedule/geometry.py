@@ -133,6 +133,10 @@ class Geometry:
         serial = ceil_div(vectors, tiling.blocks * tiling.threads)
         if d != self.swept:
             _refuse("a register tile is too large", serial > MOST_UNROLLED)
+            _refuse(
+                "a block would have no work",
+                tiling.blocks > 1 and (tiling.blocks - 1) * tiling.threads >= vectors,
+            )
             serial = bucket(serial)
         elif self.keeps_items or self.schedule.staging.transposed:  # Arrays have a place for each item.
             _refuse("the rows are too wide for their columns to stay on the chip", serial > MOST_UNROLLED)

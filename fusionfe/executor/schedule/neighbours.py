@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusionfe.executor.schedule.schedule import ALL, Grid, Schedule
+from fusionfe.executor.schedule.schedule import ALL, WARP, Grid, Schedule
 
 
 def _scaled(n: int) -> list[int]:
@@ -19,6 +19,8 @@ def _refactored(schedule: Schedule) -> Iterator[Schedule]:
         for threads, per_sm in zip(_scaled(tiling.threads), reversed(_scaled(schedule.blocks_per_sm))):
             yield schedule.tiled(d, threads=threads)
             yield replace(schedule.tiled(d, threads=threads), blocks_per_sm=per_sm)
+        if tiling.threads % WARP == 0:
+            yield from (schedule.tiled(d, threads=max(tiling.threads + n, WARP)) for n in (-WARP, WARP))
         for count, threads in zip(_scaled(getattr(tiling, factor)), reversed(_scaled(tiling.threads))):
             yield schedule.tiled(d, **{factor: count})
             yield schedule.tiled(d, threads=threads, **{factor: count})

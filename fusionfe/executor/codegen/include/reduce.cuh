@@ -104,8 +104,8 @@ template <class T> struct Welford {
       count += N;
       const T step = sum * weight(count);
       mean += step;
-      // An overflow stays infinite instead of cancelling to NaN.
-      squares += sum_of_squares - (sum_of_squares < INF_F ? sum * step : 0);
+      // An overflow stays infinite instead of cancelling to NaN. An infinite element gives NaN.
+      squares += sum_of_squares - sum * (sum_of_squares < INF_F ? step : 0);
     }
   }
   DEV void merge(const Welford& other) {
