@@ -124,7 +124,7 @@ def losses(task: Task, step: Callable[[], Tensor], count: int = LOSS_STEPS) -> l
     return torch.stack(history).tolist()
 
 
-def _seconds(step: Callable[[], Tensor], count: int = 1) -> float:
+def seconds_of(step: Callable[[], Tensor], count: int = 1) -> float:
     synchronize()
     began = time.perf_counter()
     for _ in range(count):
@@ -133,10 +133,10 @@ def _seconds(step: Callable[[], Tensor], count: int = 1) -> float:
     return (time.perf_counter() - began) / count
 
 
-def _top_kernels(step: Callable[[], Tensor], on_gpu: bool, most: int) -> str:
+def top_kernels(step: Callable[[], Tensor], on_gpu: bool, most: int) -> str:
     activity = torch.profiler.ProfilerActivity.CUDA if on_gpu else torch.profiler.ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity], acc_events=True) as profile:
-        _seconds(step)
+        seconds_of(step)
     micros: Counter[str] = Counter()
     launches: Counter[str] = Counter()
     for event in profile.events():
@@ -153,12 +153,12 @@ def _measure(model: str, compiler: str, options: argparse.Namespace) -> dict[str
     task = build(model, options.device, options.small)
     step, before = stepper(task, compiler), fusionfe.stats()
     with fusionfe.prims.reports() as reports:
-        result: dict[str, Any] = {"first_step_s": _seconds(step)}
-    _seconds(step, 2)
+        result: dict[str, Any] = {"first_step_s": seconds_of(step)}
+    seconds_of(step, 2)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     # Several steps in a row, as in training: the host runs ahead of the GPU.
-    result["step_ms"] = statistics.median(_seconds(step, options.steps) for _ in range(3)) * 1e3
+    result["step_ms"] = statistics.median(seconds_of(step, options.steps) for _ in range(3)) * 1e3
     result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else float("nan")
     if compiler == "fusionfe":
         result["kernels_compiled"] = fusionfe.stats().compilations - before.compilations
@@ -168,7 +168,7 @@ def _measure(model: str, compiler: str, options: argparse.Namespace) -> dict[str
         + ", ".join(f"{k} {v:.4g}" for k, v in result.items() if not isinstance(v, dict))
     )
     if options.profile:
-        print(*reports, _top_kernels(step, on_gpu, options.profile), sep="\n")
+        print(*reports, top_kernels(step, on_gpu, options.profile), sep="\n")
     if compiler != "inductor" and not options.no_losses:
         result["losses"] = losses(task, step)
     return result

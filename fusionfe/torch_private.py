@@ -4,7 +4,7 @@ import copy
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -552,6 +552,43 @@ def op_without_fake_kernel(error: BaseException) -> Any:
     return error.func if isinstance(error, UnsupportedOperatorException) else None
 
 
+# CUDA graphs
+
+
+def is_static(x: object) -> bool:
+    """Whether it is a parameter, or has been marked by `mark_static_address`, as Dynamo marks buffers."""
+    return isinstance(x, torch.nn.Parameter) or getattr(x, "_dynamo_static_input_type", None) is not None
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """It does not own the memory."""
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]
+
+
+def counter_of_users(storages: Iterable[torch.UntypedStorage]) -> Callable[[], int]:
+    """A function that gives the sum of their `storage_users`. The caller must keep them alive."""
+    handles = [storage._cdata for storage in storages]
+    return lambda: sum(map(torch._C._storage_Use_Count, handles))
+
+
+def foreach_copy(destinations: Any, sources: Any) -> None:
+    torch._foreach_copy_(destinations, sources)
+
+
+@contextmanager
+def allocating_in_pool(device_index: int, pool: Any) -> Iterator[None]:
+    """This thread allocates from a pool of CUDA graphs, which is then never freed."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device_index, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
 # torch.compile
 
 BACKEND_REGISTRY = "torch._dynamo.backends.registry"
@@ -582,6 +619,12 @@ def inductor_options() -> list[str]:
     from torch._inductor import list_options
 
     return list_options()
+
+
+def inductor_uses_cuda_graphs(mode: str | None) -> bool:
+    from torch._inductor import config, list_mode_options
+
+    return bool((list_mode_options(mode) if mode else {}).get("triton.cudagraphs", config.triton.cudagraphs))
 
 
 def inductor_falls_back_for_random() -> bool:
@@ -861,6 +904,12 @@ def written_inputs() -> list[bool] | None:
     if context is None or context.fw_metadata is None:
         return None
     return [info.mutates_data or info.mutates_metadata for info in context.fw_metadata.input_info]
+
+
+def first_saved_result() -> int | None:
+    """Inside a forward compiler: from this position on, the graph's results are only for the backward."""
+    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    return None if metadata is None else metadata.num_forward
 
 
 def next_autograd_serial() -> int:

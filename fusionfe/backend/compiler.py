@@ -55,6 +55,7 @@ def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
         fuse_random,
         options_among(options),
         repr((mode, sorted(options.items()))),
+        bool(options.get("triton.cudagraphs", torch_private.inductor_uses_cuda_graphs(mode))),
     )
 
 

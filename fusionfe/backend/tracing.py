@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from fusionfe import torch_private
 from fusionfe.autodiff.autograd import with_full_backward
 from fusionfe.autodiff.replay import Forward, Replay
+from fusionfe.backend.cudagraphs import with_cuda_graphs
 from fusionfe.backend.passes.partition import partition
 from fusionfe.backend.passes.rewrites import speed_up
 from fusionfe.backend.passes.updates import update_in_place
@@ -19,6 +20,7 @@ from fusionfe.backend.workarounds.pitfalls import tracked_aliases, written_input
 from fusionfe.backend.workarounds.saving import backward_buffers
 from fusionfe.fx.decompositions import decompositions
 from fusionfe.fx.program import Lowered, lowered
+from fusionfe.fx.report import CudaGraphReport, publish
 from fusionfe.fx.runner import Program
 from fusionfe.options import CompilerOptions
 
@@ -31,26 +33,32 @@ class Settings:
     fuse_random: bool
     options: CompilerOptions
     given: str  # the mode and all the options, for the cache's key
+    cuda_graphs: bool = False
 
 
 class Half:
-    """A forward, backward or inference graph, as AOTAutograd calls it. Only `lowered` is stored."""
+    """A forward, backward or inference graph, as AOTAutograd calls it. Only the arguments are stored."""
 
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: Lowered, cuda_graphs: bool = False, first_saved: int | None = None) -> None:
         self.lowered = lowered
+        self._cuda_graphs, self._first_saved = cuda_graphs, first_saved
         self._program: Program | None = None
         if lowered.report.kind != "backward":  # A backward may never run.
             self._start()
 
     def _start(self) -> Program:
-        self._program = self.lowered.start()
+        if self._cuda_graphs:
+            publish(replace(self.lowered.report, cuda_graphs=(report := CudaGraphReport())))
+            self._program = with_cuda_graphs(self.lowered.host, self._first_saved, report)
+        else:
+            self._program = self.lowered.start()
         return self._program
 
     def __call__(self, arguments: list[Any]) -> Any:
         return (self._program or self._start())(arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Half, (self.lowered,)
+        return Half, (self.lowered, self._cuda_graphs, self._first_saved)
 
 
 @dataclass(frozen=True)
@@ -110,7 +118,8 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
         # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
         if flags is not None and (len(flags) == count or not any(flags)):
             written = [position for position, flag in enumerate(flags) if flag]
-        halves.append(Half(lower(half, kind, strict=settings.strict)))
+        first_saved = torch_private.first_saved_result() if kind == "forward" else None
+        halves.append(Half(lower(half, kind, strict=settings.strict), settings.cuda_graphs, first_saved))
         return halves[-1]
 
     def compile_backward(half: GraphModule, inputs: Any) -> Program:

@@ -45,7 +45,7 @@ def _magic(divisor: int) -> int:
     return shift << 32 | (((1 << shift) - divisor << 32) // divisor + 1)
 
 
-def _raise_index_error(flag: memoryview) -> None:
+def raise_index_error(flag: memoryview) -> None:
     flag[0] = 0
     raise IndexError(
         "an index was out of range in a gather, scatter, index_select or embedding of this or an earlier "
@@ -102,7 +102,7 @@ class Writer:
             "reinterpret": torch_private.reinterpret(),
             "magic": _magic,
             "next_state": philox.next_state,
-            "raise_index_error": _raise_index_error,
+            "raise_index_error": raise_index_error,
             "take_over": donation.take_over,
         }
         self.once: list[str] = []  # the outer function's lines, which run once for each shape

@@ -39,6 +39,7 @@ class Step:
     devices: frozenset[torch.device] = frozenset()  # where it works, as traced
     op: str = ""
     line: str = ""  # of the traced program
+    makes_unknown_size: bool = False  # one that depends on a tensor's contents
 
     @functools.cached_property
     def reads(self) -> list[Variable]:

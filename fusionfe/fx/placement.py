@@ -53,6 +53,7 @@ _SIZE_QUERIES = {"aten.sym_size", "aten.sym_numel", "aten.sym_stride", "aten.sym
 _PRODUCTS = {f"aten.{name}" for name in "mm bmm addmm baddbmm addbmm addmv _int_mm".split()}  # noqa: SIM905
 # Their state tensors are traced with another device or shape than the real ones, which a definition checks.
 _INEXACTLY_TRACED = ("attention", "rnn", "lstm", "gru", "ctc_loss", "embedding_bag")
+SOLVERS = ("linalg_eig", "linalg_svd", "linalg_pinv", "linalg_lstsq", "linalg_matrix_exp")
 _NO_RULE = "there is no rule for it"
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -289,6 +290,9 @@ def _obstacle_to_library_call(node: Node) -> str | None:
         return "it is a collective"
     if is_random(node.target):
         return "there is no rule for this random op"
+    # No CUDA graph can hold these, or the solvers that wait for the GPU, so they would keep a definition out.
+    if _has_tag(node, torch.Tag.cudagraph_unsafe) or any(part in name for part in SOLVERS):
+        return _NO_RULE
     results = traced(node) if isinstance(traced(node), (list, tuple)) else []
     if any(x.device != device for x in tensors_in(_operands(node))) or not all(
         x is None or isinstance(x, torch.Tensor) for x in results

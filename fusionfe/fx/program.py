@@ -147,6 +147,7 @@ class _HostBuilder:
                 _devices(node),
                 op_name(node),
                 source_line(node),
+                bool(node.meta.get("unbacked_bindings")),
             )
         )
         for part in wanted.values():

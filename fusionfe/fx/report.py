@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 
 import torch
@@ -28,6 +28,29 @@ class LeftToAten:
     line: str  # of the traced program, or "" if tracing kept none
 
 
+@dataclass(frozen=True)
+class NotCaptured:
+    op: str  # or the first and last of several
+    reason: str
+    line: str
+
+
+@dataclass
+class CudaGraphReport:
+    """It keeps up with the calls, since most of this is decided while they run."""
+
+    captures: int = 0
+    replays: int = 0
+    not_captured: list[NotCaptured] = field(default_factory=list)
+
+    def note(self, op: str, reason: str, line: str) -> None:
+        if (entry := NotCaptured(op, reason, line)) not in self.not_captured:
+            self.not_captured.append(entry)
+
+    def headline(self) -> str:
+        return f"CUDA graphs: {words.count(self.captures, 'capture')}, {words.count(self.replays, 'replay')}"
+
+
 @dataclass(frozen=True, repr=False)
 class GraphReport(markup.Display):
     """`kind` is "forward", "backward", "inference" or "prims". `fused` counts ops by name, without views."""
@@ -37,6 +60,7 @@ class GraphReport(markup.Display):
     left_to_aten: tuple[LeftToAten, ...]
     definitions: tuple[FusionDefinition, ...]
     options: CompilerOptions = DEFAULT
+    cuda_graphs: CudaGraphReport | None = None  # in the modes that ask for them
 
     def explain(self) -> list[Report]:
         """The report of each definition that has run, for its latest inputs."""
@@ -62,6 +86,10 @@ class GraphReport(markup.Display):
         lines = [self._headline(), *[f"  fused: {self._fused()}"] * bool(self.fused)]
         for ops, reason, line in self._left():
             lines.append(f"  left to ATen: {ops}: {reason}" + (f" ({line})" if line else ""))
+        if self.cuda_graphs:
+            lines.append(f"  {self.cuda_graphs.headline()}")
+            for x in self.cuda_graphs.not_captured:
+                lines.append(f"  not captured: {x.op}: {x.reason}" + (f" ({x.line})" if x.line else ""))
         return "\n".join(lines)
 
     def content(self) -> str:
@@ -72,6 +100,10 @@ class GraphReport(markup.Display):
             parts.append(
                 markup.table(["left to ATen", "why", "where"], ([*map(escape, row)] for row in left))
             )
+        if self.cuda_graphs:
+            parts.append(markup.line(self.cuda_graphs.headline(), "line quiet"))
+            if rows := [[*map(escape, (x.op, x.reason, x.line))] for x in self.cuda_graphs.not_captured]:
+                parts.append(markup.table(["not captured", "why", "where"], rows))
         reports = self.explain()
         for report in reports:
             parts.append(markup.fold(escape(report.headline), report.details(), is_open=len(reports) == 1))

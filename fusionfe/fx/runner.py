@@ -41,8 +41,6 @@ class Runner:
         return write(self.host, plans)(plans)
 
     def __call__(self, arguments: list[Any]) -> Any:
-        if not torch_private.runs_plainly():
-            return self.general(arguments)
         if self._numbers is None:
             self._numbers = picker([position for position, x in enumerate(arguments) if is_number(x)])
         key = repr(self._numbers(arguments)), default_backend()
@@ -51,6 +49,8 @@ class Runner:
             self._specialised[key] = []
             if len(self._specialised) > _MOST_KEYS:
                 self._specialised.pop(next(iter(list(self._specialised))), None)
+            return self.general(arguments)
+        if not torch_private.runs_plainly():
             return self.general(arguments)
         for layouts, where, here, run in known:
             if layouts.match(arguments) is not None and where() == here:
