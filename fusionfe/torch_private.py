@@ -4,7 +4,7 @@ import copy
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -569,10 +569,17 @@ def storage_at(address: int, device: torch.device, nbytes: int) -> torch.Untyped
     return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]
 
 
-def counter_of_users(storages: Iterable[torch.UntypedStorage]) -> Callable[[], int]:
-    """A function that gives the sum of their `storage_users`. The caller must keep them alive."""
+def counter_of_users(tensors: Sequence[torch.Tensor]) -> Callable[[], int]:
+    """A function whose result is higher while Python or C++ holds one of them, or its memory."""
+    storages = {x.untyped_storage() for x in tensors}
     handles = [storage._cdata for storage in storages]
-    return lambda: sum(map(torch._C._storage_Use_Count, handles))
+    of_tensor, of_storage = torch.Tensor._use_count, torch._C._storage_Use_Count  # type: ignore[attr-defined]
+
+    def count() -> int:
+        in_python = sum(map(sys.getrefcount, tensors)) + sum(map(sys.getrefcount, storages))
+        return in_python + sum(map(of_tensor, tensors)) + sum(map(of_storage, handles))
+
+    return count
 
 
 def foreach_copy(destinations: Any, sources: Any) -> None:

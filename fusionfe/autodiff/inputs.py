@@ -19,7 +19,7 @@ class KeptInputs:
         self._saved_anyway: dict[int, int] = {}
         self._saved_here: list[int] = []
         for position, x in enumerate(args):
-            if not isinstance(x, Tensor) or position in written:
+            if position in written or not isinstance(x, Tensor):
                 continue
             self._versions[position] = torch_private.version_of(x)
             if _costs_nothing_to_hold(x):
@@ -49,9 +49,10 @@ class KeptInputs:
 
 def _costs_nothing_to_hold(x: Tensor) -> bool:
     """Autograd holds its leaves, and a module its frozen parameters. Inference tensors cannot be saved."""
+    if x.is_leaf and (x.requires_grad or isinstance(x, torch.nn.Parameter)):
+        return True
     is_number = not x.ndim and not x.requires_grad and not torch_private.is_view(x)
-    is_parameter = x.is_leaf and (x.requires_grad or isinstance(x, torch.nn.Parameter))
-    return is_parameter or is_number or x.is_inference()
+    return is_number or x.is_inference()
 
 
 def _without_memory(x: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,11 +18,12 @@ from fusionfe.executor.codegen.cuda_values import Magic, Service
 from fusionfe.executor.executable import Executable, Memory, Step
 from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
 from fusionfe.executor.runtime.stats import counts
+from fusionfe.executor.temporaries import Block, Lines, Temporaries, capacity_of, is_literal
 from fusionfe.ir.expr import Parameter
 from fusionfe.ir.graph import Call, CallerMemory, View
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import Size, Sym, same
-from fusionfe.records.calls import FRESH
+from fusionfe.records.calls import FRESH, product_with_out
 from fusionfe.reference import philox
 
 Run = Callable[[Any, bool], list[torch.Tensor]]
@@ -33,10 +34,6 @@ Bind = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Run | None]
 
 Watch = Callable[[Step, LoadedKernel | None, Callable[..., Any]], Callable[..., Any]]
 """Takes a step, its kernel and the function that launches or calls it, and gives one that measures too."""
-
-# A dead temporary that waits to be used again adds to the peak, by 32 MB at most.
-_LARGEST_SPARE = 2 << 20  # bytes
-_MOST_SPARES = 16
 
 
 def _magic(divisor: int) -> int:
@@ -63,20 +60,9 @@ class Loaded:
     watch: Watch | None = None
 
 
-class _Spare(NamedTuple):
-    """A dead temporary. It stays alive if a later one takes its memory, which spares an allocation."""
-
-    name: str
-    buffer: Buffer
-    freed_with: list[str]
-
-
-def _capacity(buffer: Buffer) -> tuple[torch.dtype, Size] | None:
-    """Equal for buffers that can take each other's memory. None for a large one, or one of varying size."""
-    layout = buffer.layout
-    if any(isinstance(size, Sym) for size in (*layout.shape, *layout.strides)):
-        return None
-    return (buffer.dtype, layout.span) if 0 < layout.span * buffer.dtype.itemsize <= _LARGEST_SPARE else None
+def has_custom_op(step: Step) -> bool:
+    """Such an op may keep its operands."""
+    return isinstance(step.work, Call) and "." in step.work.name and not step.work.name.startswith("aten.")
 
 
 def _never_spare(executable: Executable) -> set[Buffer]:
@@ -85,15 +71,16 @@ def _never_spare(executable: Executable) -> set[Buffer]:
     for step in executable.steps:
         found.update(step.donation or ())
         if isinstance(call := step.work, Call) and call.name not in FRESH:
-            is_custom = "." in call.name and not call.name.startswith("aten.")  # It may keep its operands.
-            found.update(step.buffers if is_custom else call.results)
+            found.update(step.buffers if has_custom_op(step) else call.results)
     return found
 
 
 class Writer:
     """Writes a function that runs executables, inside another that works out what depends only on sizes."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_run: bool = False) -> None:
+        """If the executables have run with such inputs, the results of their products need no more checks."""
+        self.has_run = has_run
         self.scope: dict[str, Any] = {
             "counts": counts,
             "increment_version": torch.autograd.graph.increment_version,
@@ -106,8 +93,8 @@ class Writer:
             "take_over": donation.take_over,
         }
         self.once: list[str] = []  # the outer function's lines, which run once for each shape
-        self.lines: list[str | list[str]] = []  # A list holds names to delete.
-        self.spares: deque[_Spare] = deque(maxlen=_MOST_SPARES)
+        self.lines: Lines = []
+        self.temporaries = Temporaries(self.lines)
         self._constants: dict[int, str] = {}
         self._numbers = itertools.count()
 
@@ -122,12 +109,15 @@ class Writer:
     def body(self) -> list[str]:
         return [line if isinstance(line, str) else f"del {', '.join(line)}" for line in self.lines if line]
 
-    def add(self, loaded: Loaded, results: Sequence[str]) -> None:
+    def add(
+        self, loaded: Loaded, results: Sequence[str], given: Mapping[int, Block], kept: Container[str]
+    ) -> dict[str, Block]:
         """Runs it on the variables `x0`, `x1` and so on, which it deletes, and assigns to `results`.
 
         The outer function must have set `inputs`, `shapes` and `strides`. Grad mode and autocast must be off.
+        `given` has the blocks of some inputs. The caller gets, and must free, those of some `kept` results.
         """
-        _ExecutableWriter(self, loaded).write(results)
+        return _ExecutableWriter(self, loaded, given).write(results, kept)
 
     def define(self, parameters: str, inner_parameters: str, body: Sequence[str], file: str) -> Any:
         lines = [
@@ -142,16 +132,25 @@ class Writer:
 
 
 class _ExecutableWriter:
-    def __init__(self, writer: Writer, loaded: Loaded) -> None:
+    def __init__(self, writer: Writer, loaded: Loaded, given: Mapping[int, Block]) -> None:
         self.writer, self.loaded, self.runtime = writer, loaded, loaded.runtime
-        self.constant, self.lines = writer.constant, writer.lines
+        self.constant, self.lines, self.temporaries = writer.constant, writer.lines, writer.temporaries
         self.bound: dict[str, str] = {}  # worked out once for each shape
         self.converted: dict[str, str] = {}  # worked out on each call, before anything runs
         self.buffers: dict[Buffer, str] = {}
+        self.given = given
+        self.blocks: dict[Buffer, Block] = {}
         self.never_spare = _never_spare(loaded.executable)
         self.empty = self.constant(self.runtime.empty)
+        self.layouts: dict[Buffer, set[Layout]] = {}  # in which each buffer is needed as a tensor
+        views = list(loaded.executable.outputs)
+        for call in (step.work for step in loaded.executable.steps if isinstance(step.work, Call)):
+            views += [*call.views, *(View(result, result.layout) for result in call.results)]
+        for view in views:
+            if is_literal(view.layout):
+                self.layouts.setdefault(view.buffer, set()).add(view.layout)
 
-    def write(self, results: Sequence[str]) -> None:
+    def write(self, results: Sequence[str], kept: Container[str]) -> dict[str, Block]:
         executable, lines, constant = self.loaded.executable, self.lines, self.constant
         self.writer.once += [f"{name} = {code}" for name, code in executable.symbols]
         self.writer.once += [f"if not {condition}: return None" for condition in executable.guards]
@@ -173,8 +172,17 @@ class _ExecutableWriter:
         for name, view in zip(results, executable.outputs, strict=True):
             value = self.result(view)
             lines.append(f"{name} = {value}")
-        lines.append(list(dict.fromkeys(self.name(view.buffer) for view in executable.outputs)))
         lines[start:start] = [f"{name} = {code}" for code, name in self.converted.items()]
+        uses = Counter(view.buffer for view in executable.outputs)
+        passed = {
+            name: self.blocks[view.buffer]
+            for name, view in zip(results, executable.outputs)
+            if name in kept and view.buffer in self.blocks and uses[view.buffer] == 1 and _is_whole(view)
+        }
+        self.free(
+            [buffer for buffer in uses if self.blocks.get(buffer) not in passed.values()], is_dead=False
+        )
+        return passed
 
     def once(self, code: str) -> str:
         if code not in self.bound:
@@ -196,24 +204,41 @@ class _ExecutableWriter:
     def form(self, layout: Layout) -> str:
         return f"{self.sizes(layout.shape)}, {self.sizes(layout.strides)}"
 
-    def allocate(self, buffer: Buffer) -> None:
-        name, form, capacity = self.name(buffer), self.form(buffer.layout), _capacity(buffer)
-        spares = self.writer.spares
-        for spare in reversed(spares):
-            if _capacity(spare.buffer) == capacity:
-                spares.remove(spare)
-                spare.freed_with.remove(spare.name)
-                is_alike = spare.buffer.layout == buffer.layout
-                value = spare.name if is_alike else f"reinterpret({spare.name}, {form}, 0)"
-                self.lines += [f"{name} = {value}", [spare.name]]
-                return
-        self.lines.append(f"{name} = {self.empty}({form}, {self.constant(buffer.dtype)})")
+    def reuse(self, buffer: Buffer) -> bool:
+        if self.is_small(buffer) and (block := self.temporaries.reuse(buffer, self.layouts.get(buffer, ()))):
+            self.blocks[buffer], self.buffers[buffer] = block, block.name
+        return buffer in self.blocks
 
-    def free(self, memories: Sequence[Memory]) -> None:
-        self.lines.append(names := list(map(self.name, memories)))
+    def is_small(self, buffer: Buffer) -> bool:
+        return capacity_of(buffer) is not None and buffer not in self.never_spare
+
+    def note_new(self, buffer: Buffer) -> None:
+        if self.is_small(buffer):
+            self.blocks[buffer] = self.temporaries.add(self.name(buffer), buffer)
+
+    def allocate(self, buffer: Buffer) -> None:
+        if not self.reuse(buffer):
+            form = f"{self.form(buffer.layout)}, {self.constant(buffer.dtype)}"
+            self.lines.append(f"{self.name(buffer)} = {self.empty}({form})")
+            self.note_new(buffer)
+
+    def free(self, memories: Sequence[Memory], is_dead: bool = True) -> None:
+        names = []
         for memory in memories:
-            if isinstance(memory, Buffer) and _capacity(memory) and memory not in self.never_spare:
-                self.writer.spares.append(_Spare(self.name(memory), memory, names))
+            if isinstance(memory, Buffer) and memory in self.blocks:
+                self.temporaries.free(self.blocks[memory], is_dead=is_dead)
+            else:
+                names.append(self.name(memory))
+        self.lines.append(list(dict.fromkeys(names)))
+
+    def view(self, view: View) -> str:
+        buffer, layout = view.buffer, view.layout
+        block = self.given.get(buffer.slot) if isinstance(buffer, CallerMemory) else self.blocks.get(buffer)
+        if block and is_literal(layout):
+            return self.temporaries.view(block, layout)
+        if _is_whole(view) and not block:
+            return self.tensor(buffer)
+        return f"reinterpret({self.tensor(buffer)}, {self.form(layout)}, {self.operand(layout.offset)})"
 
     def tensor(self, buffer: Buffer) -> str:
         if not isinstance(buffer, CallerMemory) and buffer not in self.buffers:
@@ -222,7 +247,7 @@ class _ExecutableWriter:
 
     def result(self, view: View) -> str:
         name, theirs = self.tensor(view.buffer), isinstance(view.buffer, CallerMemory)
-        base = f"{name}.detach()" if theirs else name
+        base = f"{name}.detach()" if theirs else self.view(View(view.buffer, view.buffer.layout))
         if _is_whole(view):
             return base
         start = self.operand(view.layout.offset) + (f" + {name}.storage_offset()" if theirs else "")
@@ -232,12 +257,8 @@ class _ExecutableWriter:
         match operand:
             case Buffer():
                 return self.tensor(operand)
-            case View(buffer, layout):
-                if _is_whole(operand):
-                    return self.tensor(buffer)
-                return (
-                    f"reinterpret({self.tensor(buffer)}, {self.form(layout)}, {self.operand(layout.offset)})"
-                )
+            case View():
+                return self.view(operand)
             case Sym():
                 return self.once(repr(operand))
             case Magic():
@@ -277,9 +298,16 @@ class _ExecutableWriter:
             ]
         work = step.work
         operands, results = (work.arguments, work.results) if isinstance(work, Call) else (work.operands, ())
-        code = f"{self.function(step)}({', '.join([self.operand(operand) for operand in operands])})"
+        texts = [self.operand(operand) for operand in operands]
+        product = product_with_out(work.record) if isinstance(work, Call) and self.writer.has_run else None
+        if product and self.reuse(result := results[0]):
+            (function, count), out = product, self.view(View(result, result.layout))
+            self.lines.append(f"{self.constant(function)}({', '.join(texts[:count])}, out={out})")
+            return
         targets = "".join(f"{self.name(result)}, " for result in results)
-        self.lines.append(f"{targets}= {code}" if targets else code)
+        self.lines.append(f"{targets}{'= ' if targets else ''}{self.function(step)}({', '.join(texts)})")
+        for result in results:
+            self.note_new(result)
 
 
 def _is_whole(view: View) -> bool:
@@ -291,7 +319,7 @@ def _is_whole(view: View) -> bool:
 def launcher_for(loaded: Loaded) -> Bind:
     executable, writer = loaded.executable, Writer()
     results = [f"y{number}" for number in range(len(executable.outputs))]
-    writer.add(loaded, results)
+    writer.add(loaded, results, {}, ())
     body = [*writer.body(), f"return [{', '.join(results)}]"]
     if len(executable.launches) < len(executable.steps):
         body = ["with no_grad(), without_autocast():", *(f"    {line}" for line in body)]

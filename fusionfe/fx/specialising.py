@@ -14,9 +14,10 @@ import torch
 from fusionfe import torch_private
 from fusionfe.executor.dispatch import Launcher
 from fusionfe.executor.keys import surroundings
-from fusionfe.executor.launcher import Loaded
+from fusionfe.executor.launcher import Loaded, has_custom_op
 from fusionfe.fx.host import Fused, Host, Kind, Step, Variable, variables_in
 from fusionfe.fx.layouts import Layouts, is_number, is_plain_tensor
+from fusionfe.ir.graph import CallerMemory
 from fusionfe.records.inputs import Outline
 
 
@@ -81,6 +82,30 @@ def _escaping(host: Host) -> set[Variable]:
         if is_opaque(step) or (passes_on and (step.kind is Kind.VIEW or _may_alias(step))):
             found.update(step.reads)
     return found
+
+
+def temporaries_of(host: Host, plans: Sequence[Plan]) -> dict[Variable, int]:
+    """Definitions' results that nothing can hold on to, each with the last step that needs its memory."""
+    escaping = _escaping(host)
+    owners: dict[Variable, Variable] = {}
+    for step, plan in zip(host.steps, plans):
+        if isinstance(plan, Inlined):
+            executable = plan.loaded.executable
+            may_keep = any(map(has_custom_op, executable.steps))
+            may_keep |= any(isinstance(view.buffer, CallerMemory) for view in executable.outputs)
+            owners.update({name: name for name in step.results.values()})
+        else:
+            may_keep = step.kind is Kind.FUSED or (step.kind is Kind.CALL and _may_alias(step))
+        if may_keep:
+            escaping.update(step.reads)
+        elif step.kind is Kind.VIEW and step.args[0] in owners:
+            owners.update(dict.fromkeys(step.results.values(), owners[step.args[0]]))
+    held = {owner for name, owner in owners.items() if name in escaping}
+    last: dict[Variable, int] = {}
+    for name, owner in owners.items():
+        if owner not in held:
+            last[owner] = max(last.get(owner, 0), host.last_uses[name])
+    return last
 
 
 def _may_alias(step: Step) -> bool:

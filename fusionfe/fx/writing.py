@@ -7,8 +7,9 @@ from typing import Any
 
 from fusionfe import torch_private
 from fusionfe.executor.launcher import Writer
+from fusionfe.executor.temporaries import Block
 from fusionfe.fx.host import Host, Kind, Step, Variable, variables_in
-from fusionfe.fx.specialising import Folded, Inlined, Plan, is_opaque
+from fusionfe.fx.specialising import Folded, Inlined, Plan, is_opaque, temporaries_of
 
 
 def write(host: Host, plans: Sequence[Plan]) -> Callable[[Sequence[Plan]], Any]:
@@ -24,9 +25,11 @@ def _resume(host: Host, number: int, variables: Mapping[Any, Any]) -> Any:
 class _GraphWriter:
     def __init__(self, host: Host, plans: Sequence[Plan]) -> None:
         self.host, self.plans = host, plans
-        self.writer = Writer()
+        self.writer = Writer(has_run=True)
         self.writer.scope.update({str(name): value for name, value in host.constants.items()})
         self.lines, self.once = self.writer.lines, self.writer.once
+        self.temporaries = temporaries_of(host, plans)
+        self.blocks: dict[Variable, Block] = {}  # of those that are alive
 
     def write(self) -> Any:
         host, number = self.host, 0
@@ -40,6 +43,8 @@ class _GraphWriter:
                 self.inline(number, step, plan)
             else:
                 self.call(number, step)
+            for name in [name for name in self.blocks if self.temporaries[name] <= number]:
+                self.writer.temporaries.free(self.blocks.pop(name))
             number += 1
         self.lines.append(f"return {self.text(host.outputs)}")
         return self.writer.define("plans", "arguments", self.writer.body(), "<fusionfe graph>")
@@ -63,7 +68,7 @@ class _GraphWriter:
 
     def call(self, number: int, step: Step) -> None:
         if is_opaque(step):
-            self.writer.spares.clear()
+            self.writer.temporaries.forget()
         target = self.text(torch_private.quickest_call(step.target))
         if step.kind is Kind.FUSED:  # The list is the only owner of each input that is not needed again.
             self.lines.append(f"result = {self.text(list(step.args))}")
@@ -115,5 +120,7 @@ class _GraphWriter:
         self.once.append(f"inputs, shapes, strides = plans[{number}].sizes()")
         self.lines += [f"x{slot} = {name}" for slot, name in enumerate(step.args)]
         self.free(step.reads, number)
-        self.writer.add(plan.loaded, list(step.results.values()))
+        given = {slot: self.blocks[name] for slot, name in enumerate(step.args) if name in self.blocks}
+        blocks = self.writer.add(plan.loaded, list(step.results.values()), given, self.temporaries)
+        self.blocks.update({Variable(name): block for name, block in blocks.items()})
         self.free(step.results.values(), number)

@@ -16,6 +16,15 @@ from fusionfe.records.table import reference_of
 FRESH = {f"aten.{name}.default" for name in ("mm", "bmm", "addmm", "baddbmm")}
 
 
+def product_with_out(record: Record) -> tuple[Callable[..., Any], int] | None:
+    """For a plain matrix product, a function of its first so many operands and of the keyword `out`."""
+    if record.op != "aten" or str(record.args[0]) not in FRESH:
+        return None
+    op, args, kwargs, _ = record.args
+    is_plain = not kwargs and all(isinstance(arg, Ref) for arg in args) and len(set(args)) == len(args)
+    return (torch_private.quickest_call(op), len(args)) if is_plain else None
+
+
 def library_function(program: Program, record: Record, operands: Sequence[Ref]) -> Callable[..., Any]:
     """`call_library` for one record, as a function of the values of its operands.
 

@@ -171,6 +171,19 @@ def test_updates_reach_the_callers_tensors(graphed, device, graphs, copied_in):
     assert tally(graphs) == [(2, 9)]
 
 
+def test_as_strided_sees_the_storage_around_a_slice(graphed, device, graphs):
+    def function(x):
+        return (x.as_strided((2, 2), (1, 2), 1) * 2).cumsum(0)
+
+    step = graphed(function)
+    for _ in range(3):
+        close(step(x := torch.randn(8, device=device)), function(x))
+    assert tally(graphs) == [(1, 2)]
+    for _ in range(3):
+        close(step(x := torch.randn(12, device=device)[4:]), function(x))
+    assert tally(graphs) == [(1, 2)] and "addresses the storage" in reasons(graphs)[0][1]
+
+
 def test_updates_of_overlapping_arguments(graphed, device):
     def function(x, y):
         x.add_(1)
@@ -266,6 +279,18 @@ def test_a_retained_graph_survives_later_calls_and_the_compiled_function(graphed
     torch.compiler.reset()
     gc.collect()
     close([*got, torch.autograd.grad(loss, parameters)], [want] * 4)
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, torch.detach, lambda x: x.untyped_storage()])
+def test_a_saved_activation_that_the_user_holds_stays(graphed, device, hold):
+    step = graphed(mlp(device))
+    for _ in range(3):
+        y = step(torch.randn(3, 8, device=device))
+        held = [hold(x) for x in y.grad_fn.saved_tensors]
+        y.sum().backward()
+    want = [x.tolist() for x in held]
+    step(torch.randn(3, 8, device=device)).sum().backward()
+    assert [x.tolist() for x in held] == want
 
 
 @pytest.mark.parametrize("way", ["checkpoint", "offload", "create_graph"])

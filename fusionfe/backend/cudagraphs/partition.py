@@ -20,7 +20,6 @@ _PLAIN_HIGHER_ORDER_OPS = (
     "auto_functionalized_v2",
     "triton_kernel_wrapper_functional",
 )
-_BY_STORAGE = "it addresses the storage of a tensor that may be a copy"
 _READS_ON_HOST = "it reads a value on the host"
 
 
@@ -45,13 +44,26 @@ class Run:
     def written(self) -> set[Variable]:
         return self.roots_of([name for step in self.steps for name in step.writes])
 
+    @property
+    def addressed(self) -> set[Variable]:
+        """Variables from outside whose whole storage may matter, as it does to `as_strided`."""
+        names: list[Variable] = []
+        for step in self.steps:
+            if isinstance(step.target, Fused):
+                names += (
+                    step.reads if any("as_strided" in str(op) for op in _library_ops(step.target)) else []
+                )
+            elif "as_strided" in step.op or step.op == "storage_offset":
+                names += step.reads[:1]
+        return self.roots_of(names)
+
 
 def cut(host: Host, failed: Mapping[Any, str]) -> Iterator[Run | tuple[Step, str | None]]:
     """Runs, and other steps with the reason to report. `failed` has targets on which a capture has failed."""
     run = Run()
     for step in host.steps:
         device = next((device for device in step.devices if device.type == GPU), None)
-        reason = failed.get(identity(step)) or _obstacle(step, run)
+        reason = failed.get(identity(step)) or _obstacle(step)
         # Arithmetic on the host can go ahead of the GPU's work, and must not split it.
         is_pure = step.kind is not Kind.FUSED and not step.writes and _is_builtin(step)
         if device is None and is_pure and run.roots.keys().isdisjoint(step.reads):
@@ -112,6 +124,10 @@ def _efficient_attention_backward(*args: Any, **kwargs: Any) -> Any:
     return backward(*tensors, seed, offset, dropout, *args[10:], **kwargs)
 
 
+def _library_ops(fused: Fused) -> list[Any]:
+    return [record.args[0] for record in fused.definition.program.records if record.op == "aten"]
+
+
 def _is_builtin(step: Step) -> bool:
     if torch_private.is_op_overload(step.target):
         return step.target.namespace in ("aten", "prims")
@@ -130,18 +146,13 @@ def _aliased(step: Step) -> Sequence[Variable]:
     return step.writes if step.kind is Kind.CALL else ()
 
 
-def _obstacle(step: Step, run: Run) -> str | None:
+def _obstacle(step: Step) -> str | None:
     if any(device.type != GPU for device in step.devices):
         return "it works on the CPU"
     if len(step.devices) > 1:
         return "it uses several devices"
     if isinstance(step.target, Fused):
-        calls = [record.args[0] for record in step.target.definition.program.records if record.op == "aten"]
-        if any("as_strided" in str(op) for op in calls):
-            return _BY_STORAGE
-        return next(filter(None, map(_op_obstacle, calls)), None)
-    if ("as_strided" in step.op or step.op == "storage_offset") and run.roots_of(step.reads[:1]):
-        return _BY_STORAGE
+        return next(filter(None, map(_op_obstacle, _library_ops(step.target))), None)
     if step.kind is not Kind.CALL or (not step.devices and _is_builtin(step)):
         return None
     if torch_private.is_higher_order_op(step.target):

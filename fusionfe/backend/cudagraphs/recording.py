@@ -71,6 +71,8 @@ class Recording:
             self._inputs = _Inputs(inputs, copied, roles.written)
             self._results = _Results(results, inputs, roles.lendable, stream, pool)
         self.lends = self._results.loan is not None
+        if self._results.loan:
+            self._results.loan.settle()
 
     def serves(self, addresses: Addresses, overlaps: Overlaps) -> bool:
         return self._pinned(addresses) == self._addresses and overlaps == self._overlaps
@@ -202,7 +204,7 @@ class _Results:
         made = list(itertools.starmap(self._empty, self._forms))
         self._copy(made, self._sources)
         if self.loan:
-            made += map(Tensor.detach, self.loan.tensors)
+            made += self.loan.tensors
         made += self._numbers.values()
         made += [view.of(made[number]) for number, view in self._of_copies.values()]
         made += [view.of(arguments[slot]) for slot, view in self._of_arguments.values()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ def _sectioned(host: Host, shared: _Shared) -> Program:
             steps += part.steps
         else:
             program = partition.program_of(part, host)
-            section = Section(program, part.device, part.written, shared)
+            section = Section(program, part, shared)
             steps.append(Step(Kind.FUSED, section, program.inputs, results=dict(enumerate(program.outputs))))
     runner = Runner(Host(host.inputs, host.constants, tuple(steps), host.outputs))
     return runner if any(isinstance(step.target, Fused) for step in steps) else runner.general
@@ -101,11 +101,12 @@ class _StepFailed(Exception):
 class Section:
     """A `Program`. It captures a call that is like an earlier one, which has warmed up the libraries."""
 
-    def __init__(
-        self, host: Host, device: torch.device, written: Collection[Variable], shared: _Shared
-    ) -> None:
-        self._host, self._device, self._shared = host, device, shared
+    def __init__(self, host: Host, run: partition.Run, shared: _Shared) -> None:
+        assert run.device is not None
+        self._host, self._device, self._shared = host, run.device, shared
+        written, addressed = run.written, run.addressed
         self._written = frozenset(i for i, name in enumerate(host.inputs) if name in written)
+        self._addressed = [i for i, name in enumerate(host.inputs) if name in addressed]
         self._lendable = frozenset(i for i, name in enumerate(host.outputs) if name in shared.saved)
         self._uncaptured: Program = Runner(host)
         self._is_split = False
@@ -118,7 +119,7 @@ class Section:
             with torch.cuda.device(self._device):
                 return self(arguments)
         stream = None if self._is_split else streams.current(self._device)
-        if stream is None:
+        if stream is None or (self._addressed and not self._has_whole_storages(arguments)):
             return self._uncaptured(arguments)
         with _lock:
             if torch_private.runs_plainly():
@@ -136,6 +137,16 @@ class Section:
         results, call.shape.work = measured(self._uncaptured, self._host, arguments)
         call.shape.warm_threads.add(threading.get_ident())
         return results
+
+    def _has_whole_storages(self, arguments: Sequence[Any]) -> bool:
+        """Only then is a copy as good as the tensor itself."""
+        tensors = [arguments[i] for i in self._addressed if is_plain_tensor(arguments[i])]
+        if all(x.untyped_storage().nbytes() == nbytes(x) for x in tensors):
+            return True
+        _note(
+            self._shared.report, self._host.steps, "it addresses the storage around an input that is a slice"
+        )
+        return False
 
     def _recognise(self, arguments: list[Any], stream: Stream) -> _Call:
         if self._numbers is None:

@@ -23,11 +23,15 @@ class Graph(Protocol):
 
 
 class Loan:
-    """Results that stay in a pool's memory. It tells whether any tensor but these still refers to them."""
+    """Results that stay in a pool's memory. It tells whether anything else still refers to them."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.tensors = tensors
-        self._users = torch_private.counter_of_users({x.untyped_storage() for x in tensors})
+        self._users = torch_private.counter_of_users(self.tensors)
+        self._own = 0
+
+    def settle(self) -> None:
+        """To be called when nothing else does."""
         self._own = self._users()
 
     def is_returned(self) -> bool:
