@@ -138,6 +138,43 @@ def bound_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return {parameter.name: x for parameter, x in zip(op._schema.arguments, args)} | dict(kwargs)
 
 
+def result_count(op: Any) -> int:
+    return len(op._schema.returns)
+
+
+def unwrapped_call(
+    op: Any, wrapped: Mapping[str, Any], viewed: Callable[[int, dict[str, Any]], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The op's own args and kwargs, from the kwargs of `auto_functionalized_v2`.
+
+    `viewed(index, view)` makes a written argument from one of `_all_bases`. `view` is empty, or has "alias",
+    or "slice_dim", "slice_start" and "slice_end", or "size", "stride" and "storage_offset".
+    """
+    kinds = ("alias", "slice_dim", "slice_start", "slice_end", "size", "stride", "storage_offset")
+
+    def written(stem: str) -> Any:
+        if f"{stem}_length" in wrapped:
+            length = wrapped[f"{stem}_length"]
+            return None if length is None else [written(f"{stem}_{i}") for i in range(length)]
+        index = wrapped[f"{stem}_base_index"]
+        view = {kind: wrapped[f"{stem}_{kind}"] for kind in kinds if f"{stem}_{kind}" in wrapped}
+        return None if index is None else viewed(index, view)
+
+    args, kwargs = [], {}
+    for parameter in op._schema.arguments:
+        is_written = parameter.alias_info and parameter.alias_info.is_write
+        value = (
+            written(f"_{parameter.name}")
+            if is_written
+            else wrapped.get(parameter.name, parameter.default_value)
+        )
+        if parameter.kwarg_only:
+            kwargs[parameter.name] = value
+        else:
+            args.append(value)
+    return tuple(args), kwargs
+
+
 def schema_text(op: Any) -> str:
     """Such as `sin(Tensor self) -> Tensor`."""
     return str(op._schema).partition("::")[2]
@@ -253,6 +290,16 @@ def trace_on_fakes(
         return make_fx(function, decompositions, "fake", _allow_non_fake_inputs=True)(*tensors)
 
 
+def trace_again(
+    run: Callable[..., Any], fakes: Sequence[Any], decompositions: dict[Any, Callable[..., Any]]
+) -> Any:
+    """For an interpreter of a traced graph, inside the mode of its fake tensors. Source lines are kept."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with python_dispatcher(), torch.fx.traceback.preserve_node_meta():
+        return make_fx(lambda *args: run(*args), decompositions)(*fakes)
+
+
 def pytree() -> Any:
     from torch.utils import _pytree
 
@@ -302,6 +349,13 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 def storage_id() -> Callable[[torch.Tensor], int]:
     """A function, unwrapped for speed, whose result is equal for tensors on one storage."""
     return torch._C._storage_id  # type: ignore[attr-defined]
+
+
+def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """Also where its elements have gaps between them, or overlap."""
+    from torch._prims_common import clone_preserve_strides
+
+    return clone_preserve_strides(tensor)
 
 
 def not_a_view(tensor: torch.Tensor) -> torch.Tensor:

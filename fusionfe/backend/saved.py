@@ -15,6 +15,7 @@ from fusionfe.executor.signature import written_slots
 from fusionfe.fx import pickling
 from fusionfe.fx.host import Fused
 from fusionfe.fx.program import Lowered
+from fusionfe.fx.subgraphs import fused_calls
 from fusionfe.records.inputs import Outline
 
 
@@ -59,9 +60,8 @@ def contents(graph: Callable[[], Any], halves: Sequence[Lowered], cards: dict[in
     except (AttributeError, RuntimeError, TypeError, pickle.PicklingError) as error:
         raise RuntimeError(f"fusionfe cannot save this function: {error}") from error
     with disk_cache.recording() as entries:
-        for step in (step for half in halves for step in half.host.steps):
-            if isinstance(step.target, Fused):
-                _compile_kernels(step.target)
+        for call in dict.fromkeys(call for half in halves for call in fused_calls(half.host)):
+            _compile_kernels(call)
     return pickle.dumps((version, pickle.dumps((cards, entries, pickled))))
 
 

@@ -12,6 +12,7 @@ from fusionfe import torch_private
 from fusionfe.autodiff.autograd import with_full_backward
 from fusionfe.autodiff.replay import Forward, Replay
 from fusionfe.backend.cudagraphs import with_cuda_graphs
+from fusionfe.backend.passes.mutations import mutate_in_place
 from fusionfe.backend.passes.partition import partition
 from fusionfe.backend.passes.rewrites import speed_up
 from fusionfe.backend.passes.updates import update_in_place
@@ -112,7 +113,10 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
             forward = half
         elif kind == "inference":
             speed_up(half.graph)
-        if kind != "backward":  # Nothing says which of a backward's inputs overlap.
+        if kind == "backward":  # Nothing says which of its inputs overlap.
+            mutate_in_place(half.graph, None)
+        else:
+            mutate_in_place(half.graph, torch_private.results_on_inputs())
             update_in_place(half.graph, torch_private.results_on_inputs(), settings.strict)
         flags = torch_private.written_inputs() if kind != "backward" else None
         # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.

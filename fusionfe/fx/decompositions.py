@@ -245,9 +245,9 @@ def _for_known_sizes(decomposition: Callable[..., Any], *args: Any, **kwargs: An
 
 
 def _outside_subgraphs(decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The body of `cond`, `scan` and the like runs in eager, where an op is faster whole.
+    """The body of `cond`, `scan` and the like is decomposed later, when it is lowered.
 
-    Its parts could also have other strides than were traced, or make two results of a `scan` one tensor.
+    Here the parts could have other strides than were traced, or make two results of a `scan` one tensor.
     """
     return NotImplemented if torch_private.is_tracing_subgraph() else decomposition(*args, **kwargs)
 

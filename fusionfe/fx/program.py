@@ -1,9 +1,11 @@
 """Turns a traced graph into a host program: its definitions, and the eager calls between them."""
 
+import functools
 import itertools
 import operator
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from fusionfe.fx.recording import is_host_number, record
 from fusionfe.fx.report import GraphReport, LeftToAten, publish, source_line
 from fusionfe.fx.rules import rule_for
 from fusionfe.fx.runner import Program, Runner
+from fusionfe.fx.subgraphs import REGION, Body, body_of, calls_bodies, decomposed
 from fusionfe.fx.traced import SYMBOLIC, example, formula, is_view, op_name, plain, tensors_in, traced
 from fusionfe.options import DEFAULT, CompilerOptions
 from fusionfe.records.dtypes import convert_number
@@ -60,11 +63,17 @@ def lowered(
     """The graph's nodes must carry their fake values. With `strict`, an op left to ATen is an error."""
     _tidy(module)
     placement = Placement(module.graph, fuse_random)
-    left = tuple(LeftToAten(op_name(n), reason, source_line(n)) for n, reason in placement.reasons.items())
+    bodies = _lower_bodies(module, kind, strict=strict, fuse_random=fuse_random, options=options)
+    reports = [body.report for body in {id(body): body for body in bodies.values()}.values()]
+    left = tuple(
+        LeftToAten(op_name(node), reason, source_line(node))
+        for node, reason in placement.reasons.items()
+        if not _has_only(node, bodies)
+    )
     if strict and left:
         listed = dict.fromkeys(f"{x.op}: {x.reason}" + (f" ({x.line})" if x.line else "") for x in left)
         raise RuntimeError("fusionfe was asked to fuse every op, but cannot fuse\n  " + "\n  ".join(listed))
-    host = _HostBuilder(module, placement, options)
+    host = _HostBuilder(module, placement, options, bodies)
     for step in placement.steps:
         if isinstance(step, Region):
             host.add_region(step)
@@ -75,7 +84,34 @@ def lowered(
         for node, place in placement.places.items()
         if place in (Place.FUSED, Place.WRITE) and node.target is not operator.getitem
     )
+    for report in reports:
+        fused, left = fused + report.fused, left + report.left_to_aten
+        host.definitions += report.definitions
     return Lowered(host.finish(), GraphReport(kind, fused, left, tuple(host.definitions), options))
+
+
+class _MissingSize(RuntimeError):
+    pass
+
+
+def _lower_bodies(module: GraphModule, kind: str, **settings: Any) -> dict[Node, Lowered]:
+    """By the node that stands for each. A body is lowered once, however often it is used."""
+
+    @functools.cache
+    def lower_body(body: GraphModule) -> Lowered | None:
+        try:
+            return lowered(decomposed(body, settings["fuse_random"]), kind, **settings)
+        except _MissingSize:  # Only the outer graph knows it, so the body runs in eager.
+            return None
+
+    bodies = {node: body_of(module, node) for node in module.graph.find_nodes(op="get_attr")}
+    return {node: found for node, body in bodies.items() if body is not None and (found := lower_body(body))}
+
+
+def _has_only(node: Node, bodies: Collection[Node]) -> bool:
+    """Whether it calls bodies, all of which are among these."""
+    own = (x for x in node.all_input_nodes if isinstance(traced(x), GraphModule))
+    return calls_bodies(node) and all(x in bodies for x in own)
 
 
 def _tidy(module: GraphModule) -> None:
@@ -107,11 +143,18 @@ def _changes_a_given_tensor(node: Node) -> bool:
 
 
 class _HostBuilder:
-    def __init__(self, module: GraphModule, placement: Placement, options: CompilerOptions) -> None:
+    def __init__(
+        self,
+        module: GraphModule,
+        placement: Placement,
+        options: CompilerOptions,
+        bodies: Mapping[Node, Lowered],
+    ) -> None:
         self.definitions: list[FusionDefinition] = []
         self._module = module
         self._placement = placement
         self._options = options
+        self._bodies = bodies
         self._names = (Variable(f"v{number}") for number in itertools.count())
         self._steps: list[Step] = []
         self._constants: dict[Variable, Any] = {}
@@ -127,7 +170,16 @@ class _HostBuilder:
         if node in self._nodes:  # a part of an earlier result
             return
         if node.op == "get_attr":
-            self._constants[self._bind(node)] = traced(node)
+            self._constants[self._bind(node)] = (
+                Body(self._bodies[node].host) if node in self._bodies else traced(node)
+            )
+            return
+        if (
+            op_name(node) == REGION
+            and node.args[0] in self._bodies
+            and all(_is_part(x, node) for x in node.users)
+        ):
+            self._splice(node, self._bodies[node.all_input_nodes[0]].host)
             return
         operand = self._as_written if op_name(node) == "aten._assert_scalar" else self._value
         args, kwargs = replace_leaves((node.args, node.kwargs), Node, operand)
@@ -136,6 +188,8 @@ class _HostBuilder:
         written: Any = ()
         if torch_private.is_op_overload(node.target):
             written = torch_private.written_arguments(node.target, args, kwargs)
+        elif "writes" in node.meta:  # a Triton kernel
+            written = [kwargs["kwargs"][name] for name in node.meta["writes"]]
         self._steps.append(
             Step(
                 Kind.VIEW if _is_relative_view(node) else Kind.CALL,
@@ -151,6 +205,27 @@ class _HostBuilder:
             )
         )
         for part in wanted.values():
+            self._learn(part)
+
+    def _splice(self, node: Node, body: Host) -> None:
+        """A region's steps become this program's, so a call costs nothing. Its uses share kernels."""
+        values = dict(zip(body.inputs, replace_leaves(node.args[2:], Node, self._value), strict=True))
+        for name, constant in body.constants.items():
+            values[name] = next(self._names)
+            self._constants[values[name]] = constant
+        for step in body.steps:
+            args, kwargs, writes = replace_leaves(
+                (step.args, step.kwargs, step.writes), Variable, values.__getitem__
+            )
+            values |= {name: next(self._names) for name in step.results.values()}
+            results = {index: values[name] for index, name in step.results.items()}
+            self._steps.append(replace(step, args=args, kwargs=kwargs, results=results, writes=writes))
+        outputs = replace_leaves(body.outputs, Variable, values.__getitem__)
+        for part in node.users:
+            result = outputs[part.args[1]]
+            self._nodes[part] = (
+                result if isinstance(result, Variable) else self._add(Kind.CALL, _itself, result)
+            )
             self._learn(part)
 
     def add_region(self, region: Region) -> None:
@@ -270,10 +345,14 @@ class _HostBuilder:
         else:
             symbols = sorted(expression.free_symbols, key=str)
             if unknown := [s for s in symbols if s not in self._numbers and s not in self._readable]:
-                raise RuntimeError(f"no argument of the traced graph gives the size {unknown[0]}")
+                raise _MissingSize(f"no argument of the traced graph gives the size {unknown[0]}")
             variable = self._add(Kind.NUMBER, formula(expression, *symbols), *map(self._number, symbols))
         self._numbers[expression] = variable
         return variable
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _is_part(user: Node, whole: Node) -> bool:

@@ -104,7 +104,6 @@ def test_repeated_region_in_training(device, compiled, check):
     )
 
 
-@pytest.mark.xfail(strict=True, reason="the body of a nested compile region runs in eager")
 def test_repeated_region_is_fused(device, compiled):
     """Marking a layer to be compiled once does not leave its ops unfused."""
     model = nn.Sequential(Block(), Block()).to(device)
@@ -145,3 +144,42 @@ def test_torch_loses_the_gradient_of_a_scans_carry_only_before_2_13(backend):
     is_right = torch.autograd.grad(total, xs)[0].eq(1).all()
     assert is_right or torch.__version__ < (2, 13)
     assert not is_right or torch.__version__ >= (2, 12)
+
+
+def test_a_region_is_compiled_once_for_all_its_uses(device, compiled, check, graphs):
+    model = nn.Sequential(*(Block() for _ in range(4))).to(device)
+    run = with_grads(compiled(model), model)
+    for rows in (5, 5, 5, 7, 9):
+        check(run, with_grads(model, model), lambda: leaf(rows, 8, device=device), tol=1e-3)
+    assert [graph.kind for graph in graphs[:2]] == ["forward", "backward"]
+    assert graphs[0].fused["aten.native_layer_norm"] == 1
+    assert {left.op for graph in graphs for left in graph.left_to_aten} <= {"aten.mm", "aten.addmm"}
+
+
+def _branches(x):
+    return torch.cond(x.sum() > 0, lambda t: F.silu(t).softmax(-1), lambda t: F.gelu(t.t()).t() * 2, (x,))
+
+
+def _loop(x):
+    start = torch.zeros((), device=x.device)
+    return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, F.silu(y) + i), (start, x))[1]
+
+
+def _scan(x):
+    from torch._higher_order_ops.scan import scan
+
+    return scan(lambda state, row: (F.silu(state + row), state * 2), x[0].clone(), x)[1]
+
+
+def _map(x):
+    from torch._higher_order_ops.map import map
+
+    return map(lambda row, scale: F.silu(row).log_softmax(0) * scale, x, x[0].cos())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [_branches, _loop, _scan, _map])
+def test_bodies_leave_nothing_to_aten(device, compiled, check, fn, dynamic):
+    run, eager = compiled(fn, dynamic=dynamic, options={"strict": True}), torch.compile(fn, backend="eager")
+    for shift in (1, -1, 1):
+        check(run, eager, lambda: torch.randn(3, 4, device=device) + shift)

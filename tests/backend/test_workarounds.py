@@ -39,6 +39,11 @@ def _copies_of_an_updated_slice(x):
     return x[None].flatten().mul_(2), x[:].contiguous()
 
 
+@torch.library.custom_op("fusionfe_test::fill_with_ones", mutates_args=["x"])
+def _fill_with_ones(x: torch.Tensor) -> None:
+    x.fill_(1)
+
+
 def _slice():
     return torch.arange(24.0).view(4, 6)[:, :5]
 
@@ -57,6 +62,7 @@ SCENARIOS = {
     ),
     "views-copy": lambda wrap: wrap(_copies_of_an_updated_slice)(_slice()),
     "views-twin": lambda wrap: wrap(_detached_twin)(torch.arange(4.0).view(2, 2).requires_grad_()),
+    "mutations-offset": lambda wrap: _updated(wrap, lambda x: _fill_with_ones(x[1:]), torch.zeros(6)[2:]),
     "resize": lambda wrap: wrap(lambda x: F.interpolate(x, scale_factor=1.2))(
         torch.arange(16.0).view(1, 1, 4, 4)
     ),

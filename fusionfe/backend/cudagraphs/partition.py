@@ -14,11 +14,12 @@ from fusionfe.fx.traced import is_view
 
 GPU = "cuda"
 
-# They run a custom op or a user's Triton kernel on copies of what it writes. Others branch or have effects.
+# They run a custom op or a user's Triton kernel. Others branch or have effects.
 _PLAIN_HIGHER_ORDER_OPS = (
     "auto_functionalized",
     "auto_functionalized_v2",
     "triton_kernel_wrapper_functional",
+    "triton_kernel_wrapper_mutation",
 )
 _READS_ON_HOST = "it reads a value on the host"
 

@@ -42,7 +42,9 @@ def partition(
 ) -> Any:
     graph = joint.graph
     graph.eliminate_dead_code()
-    if not inputs:  # A nested compile region. It runs in eager, where the rewrites would break or not pay.
+    if (
+        not inputs
+    ):  # A nested compile region. torch traces its halves again, which the rewrites' ops would break.
         halves = Halves(joint, inputs, num_fwd_outputs, **options)
         keep_draws(halves, lambda node: False)
         return halves.forward, halves.backward

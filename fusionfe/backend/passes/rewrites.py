@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusionfe import torch_private
+from fusionfe.backend.passes.mutations import WRAPPED_WRITES
 from fusionfe.fx.editing import Before, calls
 from fusionfe.fx.rules import rule_for
 from fusionfe.fx.traced import (
@@ -15,6 +16,7 @@ from fusionfe.fx.traced import (
     is_random,
     is_static,
     is_view,
+    op_name,
     same_shape,
     traced,
 )
@@ -182,6 +184,8 @@ def _only_reads(user: Any, node: Node) -> bool:
         return user.args[0] is not node
     if torch_private.is_op_overload(user.target):
         return not torch_private.mutates_arguments(user.target)
+    if op_name(user) in WRAPPED_WRITES:
+        return False
     is_functional = torch_private.is_higher_order_op(user.target) or rule_for(user.target) is not None
     return is_functional or user.target is operator.getitem or isinstance(traced(user), SYMBOLIC)
 

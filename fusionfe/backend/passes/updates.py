@@ -23,6 +23,7 @@ from torch.fx.node import map_arg
 
 from fusionfe import torch_private
 from fusionfe.fx.editing import Before, calls
+from fusionfe.fx.placement import has_effects
 from fusionfe.fx.rules import rule_for
 from fusionfe.fx.traced import (
     arguments,
@@ -83,7 +84,7 @@ class _Window:
 
     def lies_in(self, other: "_Window") -> bool:
         window: _Window | None = self
-        while window and not _same_view(window.fake, other.fake):
+        while window and not same_view(window.fake, other.fake):
             window = window.outer
         return window is not None
 
@@ -118,7 +119,7 @@ class _Update:
         for node in list(graph.nodes):
             if node.op == "call_function" and node.args and node.all_input_nodes[:1] == [node.args[0]]:
                 self._follow(node)
-        if source not in self._windows or not _same_view(self._windows[source].fake, self._whole.fake):
+        if source not in self._windows or not same_view(self._windows[source].fake, self._whole.fake):
             return
         writes = list(_history(self._versions[source]))[::-1]
         ends = dict(zip([None, *writes], [*(write.node for write in writes), None]))
@@ -144,23 +145,23 @@ class _Update:
     def _follow(self, node: Any) -> None:
         """Notes the window and the version of a view or a scatter of a tensor that has them."""
         base = node.args[0]
-        if base not in self._windows or not (_is_view(node) or _is_scatter(node)):
+        if base not in self._windows or not (is_any_view(node) or _is_scatter(node)):
             return
         window, version = self._windows[base], self._versions[base]
         if node.target in _BY_OFFSET and not self._is_all_memory(window):
             return
-        if _is_view(node):
+        if is_any_view(node):
             if inner := self._view(window, node.target, node.args[1:], node.kwargs):
                 self._windows[node], self._versions[node] = inner, version
             return
-        if _may_overlap(window.fake):
+        if may_overlap(window.fake):
             return
         if node.target in _IN_PLACE:
             if _is_better_in_place(node, self._strict):
                 self._windows[node], self._versions[node] = window, _Write(node, window, version)
             return
         part = self._view(window, _VIEW_OF_SCATTER[node.target], node.args[2:], node.kwargs)
-        if part is None or _may_overlap(part.fake):
+        if part is None or may_overlap(part.fake):
             return
         _skip_copy(node)
         is_there = self._is_in_place(node.args[1], part, version)
@@ -181,11 +182,11 @@ class _Update:
         """Whether an offset means the same element in the input as in a copy of the window."""
         whole = self._whole.fake
         is_plain = is_dense(whole) and same(whole.storage_offset(), 0)
-        return is_plain and _same_view(window.fake, whole)
+        return is_plain and same_view(window.fake, whole)
 
     def _is_in_place(self, node: Node, part: _Window, since: _Write | None) -> bool:
         """Whether the node is `part` itself, and the writes since that version have changed nothing else."""
-        if node not in self._windows or not _same_view(self._windows[node].fake, part.fake):
+        if node not in self._windows or not same_view(self._windows[node].fake, part.fake):
             return False
         for write in _history(self._versions[node]):
             if write is since:
@@ -213,13 +214,13 @@ class _Update:
                     places = [i for i, result in enumerate(leaves(user.args)) if result is node]
                     if not is_first and not all(i in self._aliases for i in places):
                         return None
-                elif _is_view(user) or _may_write(user, node) or (is_first and user > self._final):
+                elif is_any_view(user) or _may_write(user, node) or (is_first and user > self._final):
                     return None
                 elif end and user > end and tensors_in(traced(user)):
                     if not _can_hoist(node, end) or same(traced(node).numel(), self._whole.fake.numel()):
                         return None
                     late.setdefault((node, end), []).append(user)
-                elif end and user > end and not _reads_only_sizes(user):
+                elif end and user > end and not reads_only_sizes(user):
                     return None
         return late
 
@@ -238,9 +239,10 @@ class _Update:
             edit.node(aten.copy_.default, (part, args[0]), write.window.fake)
 
 
-def _is_view(node: Node) -> bool:
+def is_any_view(node: Node) -> bool:
+    """Also a part of a split, and an op such as `_unsafe_view` whose schema does not say so."""
     if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
+        return is_any_view(node.all_input_nodes[0])
     rule = rule_for(node.target)
     return is_view(node.target) or bool(rule and rule.is_view)
 
@@ -250,7 +252,7 @@ def _is_scatter(node: Node) -> bool:
 
 
 def _comes_from_scatter(node: Node) -> bool:
-    while _is_view(node):
+    while is_any_view(node):
         node = node.all_input_nodes[0]
     return _is_scatter(node)
 
@@ -293,16 +295,17 @@ def _skip_copy(scatter: Any) -> None:
 def _may_write(user: Node, node: Node) -> bool:
     if user.target is aten.copy_.default:
         return user.args[0] is node
-    return torch_private.is_op_overload(user.target) and torch_private.mutates_arguments(user.target)
+    is_op = torch_private.is_op_overload(user.target)
+    return torch_private.mutates_arguments(user.target) if is_op else has_effects(user)
 
 
-def _reads_only_sizes(node: Node) -> bool:
+def reads_only_sizes(node: Node) -> bool:
     return node.target in (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
 
 
 def _can_hoist(node: Node, end: Node) -> bool:
     """Whether the node is there before `end`, or is a view that can be made by then."""
-    return node < end or (_is_view(node) and all(_can_hoist(x, end) for x in node.all_input_nodes))
+    return node < end or (is_any_view(node) and all(_can_hoist(x, end) for x in node.all_input_nodes))
 
 
 def _hoist(node: Node, end: Node) -> None:
@@ -312,7 +315,7 @@ def _hoist(node: Node, end: Node) -> None:
         end.prepend(node)
 
 
-def _same_view(a: Any, b: Any) -> bool:
+def same_view(a: Any, b: Any) -> bool:
     if not isinstance(a, torch.Tensor) or (a.dtype, a.is_conj(), a.is_neg()) != (
         b.dtype,
         b.is_conj(),
@@ -324,7 +327,7 @@ def _same_view(a: Any, b: Any) -> bool:
     return all(same(size, 1) or same(s, t) for size, s, t in zip(a.shape, a.stride(), b.stride()))
 
 
-def _may_overlap(x: torch.Tensor) -> bool:
+def may_overlap(x: torch.Tensor) -> bool:
     """Whether two of its elements may be one in memory, as after `expand`."""
     reach = 0
     for dim in reversed(memory_order(x)):
