@@ -1,15 +1,17 @@
 """`FusionDefinition`: records a program and runs it."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from fusionfe import torch_private
-from fusionfe.explain import Benchmark, Report, benchmark, definition_html
+from fusionfe.executor.dispatch import Executor, executor_for
+from fusionfe.explain import Benchmark, Report, benchmark, definition_html, explain
 from fusionfe.explain.timing import REPEATS
-from fusionfe.fusion import Device, Fusion, FusionExecutorCache, as_device, check_options
 from fusionfe.options import Options, as_pairs, compiler_options
 from fusionfe.records import stored
 from fusionfe.records.handles import Scalar, Tensor
@@ -23,6 +25,11 @@ from fusionfe.records.repro import repro_script
 from fusionfe.reference.validation import check_outputs, evaluate_apart
 from fusionfe.torch_private import count_dispatch_modes
 
+if TYPE_CHECKING:
+    from fusionfe.compat.fusion import Fusion, FusionExecutorCache
+
+Device = int | str | torch.device | None
+
 
 class FusionDefinition(Boundary):
     """A program of tensor operations, recorded once in a `with` block and then run on any fitting inputs.
@@ -33,9 +40,6 @@ class FusionDefinition(Boundary):
     (y,) = fd.execute([torch.randn(8, 1024)])
     """
 
-    fec: FusionExecutorCache
-    """Exists from the first `execute` on."""
-
     # What fusionfe.compat varies.
     _module = "fusionfe"
     _handles = (Scalar, Tensor)
@@ -44,19 +48,19 @@ class FusionDefinition(Boundary):
     def __init__(self) -> None:
         if is_dynamo_compiling():
             import fusionfe.custom_op.dynamo  # noqa: F401 (It has the recording run outside the graph.)
-        self._start(Fusion(Recorder(self._handles)))
+        self._start(Recorder(self._handles))
 
-    def _start(self, fusion: Fusion) -> None:
-        self._fusion = fusion  # nvFuser's users delete this after they have assigned `fec`.
-        self._recorder = fusion.recorder
-        self.ops = self._operators(fusion.recorder)
+    def _start(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._executors: dict[Options | None, Executor] = {}
+        self._fec: FusionExecutorCache | None = None
+        self.ops = self._operators(recorder)
         # Dynamo guards on this string, so equal definitions share a compiled graph. It cannot be made lazily.
-        self._stored = stored.text_of(fusion.program) if fusion.recorder.finished else ""
+        self._stored = stored.text_of(recorder.program()) if recorder.finished else ""
 
     def __enter__(self) -> Self:
         if self._recorder.finished:
-            self._start(Fusion(Recorder(self._handles)))
-            vars(self).pop("fec", None)
+            self._start(Recorder(self._handles))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -65,21 +69,17 @@ class FusionDefinition(Boundary):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has the program in the stored format, and nothing that was compiled or run."""
-        made = ("_fusion", "_stored", "fake_inputs", "fec", "ops")
+        made = ("_executors", "_fec", "_fusion", "_stored", "fake_inputs", "ops")
         return {name: value for name, value in vars(self).items() if name not in made}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start(Fusion(self._recorder))
+        self._start(self._recorder)
 
     @property
     def program(self) -> Program:
         """What has been recorded so far."""
         return self._recorder.program()
-
-    @property
-    def fusion(self) -> Fusion:
-        return self.fec.fusion() if hasattr(self, "fec") else self._fusion
 
     def __repr__(self) -> str:
         return format_program(self.program)
@@ -110,16 +110,12 @@ class FusionDefinition(Boundary):
         if save_repro_inputs or _enable_options or _disable_options:
             inputs = flatten_inputs(inputs)
             self._take_options(inputs, save_repro_inputs, _enable_options, _disable_options)
-        fec = getattr(self, "fec", None) or self._make_fec()
-        if options is not None:
-            fec = fec.with_options(options)
-        latest = fec.executor.latest
+        executor = (options is None and self._executors.get(None)) or self._executor(options)
+        latest = executor.latest
         if latest is not None and latest.fits(inputs, backend, None if device is None else as_device(device)):
             return latest.run(inputs, False)
         try:
-            return fec.execute(inputs, backend, device=device)
-        except RecordError as error:  # `fec` may have been assigned, and belong to an equal definition.
-            raise Fusion(self._recorder).blame(error) from None
+            return run_checked(executor, self.program, inputs, backend, device)
         except NeedsDispatcher as signal:
             inputs = signal.inputs
         return self._call_op(inputs, backend, device, options)
@@ -144,7 +140,9 @@ class FusionDefinition(Boundary):
         `target` is "h100", "a100" or "b200". By default it is the inputs' GPU, or else an H100.
         """
         self._check_defined()
-        return FusionExecutorCache(Fusion(self._recorder), options).explain(inputs, target)
+        return explain(
+            self.program, flatten_inputs(inputs), target, executor_of(self.program, options).options
+        )
 
     def benchmark(
         self,
@@ -205,13 +203,83 @@ class FusionDefinition(Boundary):
         _enable_options: Sequence[str] | None = (),
         _disable_options: Sequence[str] | None = (),
     ) -> None:
+        from fusionfe.compat.fusion import check_options
+
         check_options(_enable_options, _disable_options)
         if save_repro_inputs:
             self.fake_inputs = torch_private.as_fakes(inputs)
 
-    def _make_fec(self) -> FusionExecutorCache:
-        self._check_defined()
-        fec = FusionExecutorCache(self._fusion)
-        if self._recorder.finished:
-            self.fec = fec
-        return fec
+    def _executor(self, options: Options | None) -> Executor:
+        key = options if options is None or isinstance(options, Options) else compiler_options(options)
+        executor = self._executors.get(key)
+        if executor is None:
+            self._check_defined()
+            executor = executor_of(self._fec.executor.program if self._fec else self.program, key)
+            if self._recorder.finished:
+                self._executors[key] = executor
+        return executor
+
+    # nvFuser's objects, which are made when they are asked for
+
+    @property
+    def fusion(self) -> "Fusion":
+        from fusionfe.compat.fusion import Fusion
+
+        return self._fec.fusion() if self._fec else Fusion(self._recorder)
+
+    @property
+    def fec(self) -> "FusionExecutorCache":
+        """Exists from the first `execute` on. One that is assigned runs in place of this definition."""
+        from fusionfe.compat.fusion import FusionExecutorCache
+
+        if self._fec is None:
+            if not self._executors:
+                raise AttributeError("a definition has no fec before its first execute")
+            self._fec = FusionExecutorCache(self.fusion)
+        return self._fec
+
+    @fec.setter
+    def fec(self, fec: "FusionExecutorCache") -> None:
+        self._fec, self._executors = fec, {None: fec.executor}
+
+    @fec.deleter
+    def fec(self) -> None:
+        self._fec, self._executors = None, {}
+
+
+def executor_of(program: Program, options: Options | None) -> Executor:
+    if not any(record.op in ("add_output", "copy_to") for record in reversed(program.records)):
+        raise NotImplementedError("Fusion is empty! It has no outputs and updates nothing")
+    return executor_for(program, compiler_options(options))
+
+
+def run_checked(
+    executor: Executor, program: Program, inputs: Iterable[Any], backend: str | None, device: Device
+) -> list[torch.Tensor]:
+    """For arguments as users give them. Errors name the lines of `program`."""
+    args = flatten_inputs(inputs)
+    if device is not None:
+        device = as_device(device)
+        if device.type == "cpu" and not all(x.is_cpu for x in args if isinstance(x, torch.Tensor)):
+            raise AssertionError("device must be a CUDA device, unless all the tensors are on the CPU")
+    try:
+        return executor.run(args, backend, device)
+    except RecordError as error:
+        raise blamed(program, error) from None
+
+
+def blamed(program: Program, error: RecordError) -> RecordError:
+    """Equal programs share an executor, so its errors may name a line of another definition."""
+    return program.error(program.records[error.position], error.reason)
+
+
+@functools.lru_cache(maxsize=64)
+def as_device(device: int | str | torch.device) -> torch.device:
+    device = (
+        torch.device("cuda", int(device))
+        if isinstance(device, (int, numpy.integer))
+        else torch.device(device)
+    )
+    if device.type not in ("cuda", "cpu"):
+        raise AssertionError(f"device must be a CUDA device, or the CPU for CPU tensors, got {device}")
+    return device

@@ -8,15 +8,17 @@ import torch
 
 from fusionfe import definition
 from fusionfe.compat import dumps, profiling
+from fusionfe.compat.fusion import Fusion
 from fusionfe.compat.modules import SCHEDULING, missing, refusal
+from fusionfe.definition import Device, as_device, blamed
 from fusionfe.executor.keys import BACKEND_VARIABLE
-from fusionfe.fusion import Device, as_device
 from fusionfe.options import Options, compiler_options
 from fusionfe.records import ops
 from fusionfe.records.dtypes import DataType, Number
 from fusionfe.records.handles import Scalar, Tensor
 from fusionfe.records.inputs import Outline, flatten_inputs, outlines
 from fusionfe.records.program import RecordError, refs_in
+from fusionfe.records.recorder import Recorder
 
 
 def _is_on_gpu() -> bool:
@@ -96,6 +98,10 @@ class Definition(definition.FusionDefinition):
         self._dumped: set[tuple[Outline, ...]] = set()
         self._has_device_input = False
 
+    def _start(self, recorder: Recorder) -> None:
+        super()._start(recorder)
+        self._fusion = Fusion(recorder)  # nvFuser's users delete this after they have assigned `fec`.
+
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
         self._has_device_input = any(
@@ -150,17 +156,17 @@ class Definition(definition.FusionDefinition):
         **theirs: Any,
     ) -> list[torch.Tensor]:
         self._take_options(inputs, **theirs)
-        fusion = (getattr(self, "fec", None) or self._make_fec()).fusion()
+        program = self._executor(None).program
         try:
             outputs, profile = profiling.run_profiled(
-                fusion.program,
+                program,
                 inputs,
                 backend,
                 None if device is None else as_device(device),
                 compiler_options(options),
             )
         except RecordError as error:
-            raise fusion.blame(error) from None
+            raise blamed(self.program, error) from None
         profile.fusion_id, profile.verbose = self._fusion_id(), "print.verbose" in self._profiling
         if any(entry.startswith("print") for entry in self._profiling):
             self._show(str(profile))

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from fusionfe.compat.definition import Definition
+from fusionfe.compat.fusion import Fusion, FusionExecutorCache
 from fusionfe.compat.modules import INTROSPECTION, MULTI_GPU, SCHEDULING, new_module, refusal
 from fusionfe.compat.printing import DirectPrinter
-from fusionfe.fusion import Fusion, FusionExecutorCache
 from fusionfe.records.handles import Scalar, Tensor
 from fusionfe.records.inputs import flatten_inputs
 from fusionfe.records.printing import format_program
@@ -74,7 +74,7 @@ class FusionGuard:
     def __init__(self, fusion: Fusion) -> None:
         definition = FusionDefinition()
         fusion.recorder.handles = definition._handles
-        definition._start(fusion)
+        definition._start(fusion.recorder)
         _open.definitions.append(definition)
         weakref.finalize(self, _open.definitions.remove, definition)
 

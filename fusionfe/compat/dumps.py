@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from fusionfe.compat.fusion import kernel_source
 from fusionfe.executor.runtime import compile_cubin
 from fusionfe.executor.runtime.nvrtc import compile_ptx
 from fusionfe.explain import Report
-from fusionfe.fusion import kernel_source
 
 _VARIABLES = ("NVFUSER_DUMP", "PYTORCH_NVFUSER_DUMP")
 

@@ -9,9 +9,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, ClassVar
 
+from fusionfe.compat.fusion import Fusion
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.runtime.disk_cache import cache_root
-from fusionfe.fusion import Fusion
 from fusionfe.records import stored
 from fusionfe.records.program import Program
 

@@ -8,12 +8,13 @@ import torch
 
 from fusionfe.compat import legacy_ops, profiling, segments
 from fusionfe.compat.definition import Definition
+from fusionfe.compat.fusion import kernel_source
 from fusionfe.compat.fusion_cache import FusionCache
 from fusionfe.compat.legacy_ops import FirstOperators, Scalar, Tensor, Vector, renaming
 from fusionfe.compat.modules import MULTI_GPU, SCHEDULING, refusal
 from fusionfe.compat.printing import LegacyPrinter
+from fusionfe.definition import Device, as_device
 from fusionfe.explain import Report
-from fusionfe.fusion import Device, as_device, kernel_source
 from fusionfe.records.arguments import (
     atomic_call,
     check_sizes,
@@ -93,7 +94,7 @@ class FusionDefinition(Definition):
         self._captured: list[str] | None = None
         self.segments: list[Any] = []
         if self._id is not None:
-            self._start(FusionCache.get().fusion(integer(self._id, "id")))
+            self._start(FusionCache.get().fusion(integer(self._id, "id")).recorder)
             Definition.__exit__(self)
 
     def __enter__(self) -> Self:
@@ -255,7 +256,8 @@ class FusionDefinition(Definition):
     # What was generated
 
     def _latest_report(self) -> Report:
-        return (getattr(self, "fec", None) or self._make_fec()).explain_latest()
+        self._executor(None)
+        return self.fec.explain_latest()
 
     def fusion_ir(self) -> str:
         self._check_defined()

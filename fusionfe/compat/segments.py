@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusionfe.definition import FusionDefinition
-from fusionfe.fusion import explain_outlines
+from fusionfe.explain import explain_outlines
 from fusionfe.options import Options
 from fusionfe.records.inputs import Outline, check_inputs, host_values, outlines
 from fusionfe.records.layout import expanded_strides

@@ -11,8 +11,8 @@ from fusionfe import torch_private
 from fusionfe.autodiff.definitions import derivatives_of, is_tracked, refuse_transforms
 from fusionfe.custom_op import sharded
 from fusionfe.custom_op.layouts import empty_like_results, shapes_for, stride_orders
+from fusionfe.definition import Device, as_device
 from fusionfe.executor.dispatch import executor_for
-from fusionfe.fusion import Device, as_device
 from fusionfe.fx.traced import SYMBOLIC, has_unknown_size
 from fusionfe.options import compiler_options
 from fusionfe.records.dtypes import Category, category, compute_dtype

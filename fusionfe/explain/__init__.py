@@ -1,6 +1,7 @@
 """Reports on what the compiler does with a program, and on how fast the result is."""
 
 from fusionfe.explain.benchmarking import Benchmark, StepTime, benchmark
+from fusionfe.explain.outlines import explain_outlines
 from fusionfe.explain.report import Report, definition_html, explain
 from fusionfe.explain.segments import KernelReport, SegmentReport
 
@@ -13,4 +14,5 @@ __all__ = [
     "benchmark",
     "definition_html",
     "explain",
+    "explain_outlines",
 ]

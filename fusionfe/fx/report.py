@@ -13,8 +13,8 @@ import torch
 from torch.fx import Node
 
 from fusionfe.definition import FusionDefinition
-from fusionfe.explain import Report, markup, words
-from fusionfe.fusion import FusionExecutorCache
+from fusionfe.executor.dispatch import executor_for
+from fusionfe.explain import Report, explain_outlines, markup, words
 from fusionfe.options import DEFAULT, CompilerOptions
 
 TORCH_SOURCE = os.path.dirname(torch.__file__) + os.sep
@@ -64,8 +64,9 @@ class GraphReport(markup.Display):
 
     def explain(self) -> list[Report]:
         """The report of each definition that has run, for its latest inputs."""
-        caches = (FusionExecutorCache(definition.fusion, self.options) for definition in self.definitions)
-        return [cache.explain_latest() for cache in caches if cache.executor.latest]
+        programs = [definition.program for definition in self.definitions]
+        calls = [(program, executor_for(program, self.options).latest) for program in programs]
+        return [explain_outlines(program, call.inputs, self.options) for program, call in calls if call]
 
     def _headline(self) -> str:
         return (

@@ -40,7 +40,7 @@ class Recorder:
 
     def count(self) -> int:
         """Of the records so far."""
-        return len(self.definition.fusion.recorder.records)
+        return len(self.definition._recorder.records)
 
     def tensor_input(self, source: Any, like: torch.Tensor) -> Value:
         shape = shape_of(like)

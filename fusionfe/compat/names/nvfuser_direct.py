@@ -17,6 +17,7 @@ from fusionfe.compat.direct import (
     translate_fusion,
     validate_with_auto_inferred_outputs,
 )
+from fusionfe.compat.fusion import Fusion, FusionExecutorCache
 from fusionfe.compat.profiling import (
     FusionProfile,
     KernelProfile,
@@ -25,7 +26,6 @@ from fusionfe.compat.profiling import (
     reset_profiler,
 )
 from fusionfe.compat.version import __version__, version
-from fusionfe.fusion import Fusion, FusionExecutorCache
 from fusionfe.records.handles import Val
 
 __all__ = [

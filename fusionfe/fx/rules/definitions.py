@@ -35,7 +35,7 @@ def _execute(
     handles: dict[Any, Any] = {}
 
     def handle(operand: Any) -> Any:
-        return handles[operand] if isinstance(operand, Ref) else fd.fusion.recorder.handle(operand)
+        return handles[operand] if isinstance(operand, Ref) else fd._recorder.handle(operand)
 
     for record in program.records:
         if record.op in ("define_tensor", "define_scalar"):

@@ -1,28 +1,24 @@
-"""The two objects behind a `FusionDefinition`, under nvFuser's names: `fd.fusion` and `fd.fec`."""
+"""nvFuser's two objects behind a definition: `fd.fusion` and `fd.fec`."""
 
 import functools
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy
 import torch
 
-from fusionfe.executor.dispatch import executor_for
-from fusionfe.executor.runtime import cuda_runtime
+from fusionfe.definition import Device, executor_of, run_checked
 from fusionfe.executor.runtime.sources import headers_of
-from fusionfe.explain import Report, explain
-from fusionfe.options import DEFAULT, CompilerOptions, Options, compiler_options
+from fusionfe.explain import Report, explain, explain_outlines
+from fusionfe.options import Options
 from fusionfe.records.arguments import dsl_call
 from fusionfe.records.dtypes import convert_number
 from fusionfe.records.handles import Tensor, Val
 from fusionfe.records.inputs import Outline, flatten_inputs, outlines
 from fusionfe.records.layout import expanded_strides, memory_order
 from fusionfe.records.printing import format_program
-from fusionfe.records.program import Program, Record, RecordError
+from fusionfe.records.program import Program, Record
 from fusionfe.records.recorder import Recorder
-
-Device = int | str | torch.device | None
 
 # They steer parts of nvFuser that fusionfe does not have, so they are checked and change nothing.
 _OPTIONS = {
@@ -82,29 +78,15 @@ class Fusion:
         program = self.program
         return kernel_source(explain_outlines(program, [_example(record) for record in program.inputs]))
 
-    def blame(self, error: RecordError) -> RecordError:
-        """Equal programs share an executor, so its errors may name a line of another definition."""
-        return self.program.error(self.recorder.records[error.position], error.reason)
-
 
 class FusionExecutorCache:
     """Runs a fusion, and shows the code that it runs."""
 
-    __slots__ = ("_fusion", "_others", "executor")
+    __slots__ = ("_fusion", "executor")
 
     def __init__(self, fusion: Fusion, options: Options | None = None) -> None:
-        if not any(record.op in ("add_output", "copy_to") for record in reversed(fusion.recorder.records)):
-            raise NotImplementedError("Fusion is empty! It has no outputs and updates nothing")
         self._fusion = fusion
-        self.executor = executor_for(fusion.program, compiler_options(options))
-        self._others: dict[Options, FusionExecutorCache] = {}
-
-    def with_options(self, options: Options) -> "FusionExecutorCache":
-        """The same fusion, compiled otherwise."""
-        key = options if isinstance(options, Options) else compiler_options(options)
-        if key not in self._others:
-            self._others[key] = FusionExecutorCache(self._fusion, key)
-        return self._others[key]
+        self.executor = executor_of(fusion.program, options)
 
     def fusion(self) -> Fusion:
         return self._fusion
@@ -121,15 +103,7 @@ class FusionExecutorCache:
         """As `FusionDefinition.execute`."""
         if _enable_options or _disable_options:
             check_options(_enable_options, _disable_options)
-        args = flatten_inputs(inputs)
-        if device is not None:
-            device = as_device(device)
-            if device.type == "cpu" and not all(x.is_cpu for x in args if isinstance(x, torch.Tensor)):
-                raise AssertionError("device must be a CUDA device, unless all the tensors are on the CPU")
-        try:
-            return self.executor.run(args, backend, device)
-        except RecordError as error:
-            raise self._fusion.blame(error) from None
+        return run_checked(self.executor, self._fusion.program, inputs, backend, device)
 
     def explain(self, inputs: Iterable[Any], target: str | None = None) -> Report:
         """As `FusionDefinition.explain`."""
@@ -172,18 +146,6 @@ def _known_options(kind: str) -> frozenset[str]:
     return frozenset(_OPTIONS[kind].split())
 
 
-@functools.lru_cache(maxsize=64)
-def as_device(device: int | str | torch.device) -> torch.device:
-    device = (
-        torch.device("cuda", int(device))
-        if isinstance(device, (int, numpy.integer))
-        else torch.device(device)
-    )
-    if device.type not in ("cuda", "cpu"):
-        raise AssertionError(f"device must be a CUDA device, or the CPU for CPU tensors, got {device}")
-    return device
-
-
 def kernel_source(report: Report, with_headers: bool = False) -> str:
     source = "\n".join(kernel.source for kernel in report.kernels)
     unused = headers_of(source) if with_headers else {}
@@ -192,20 +154,8 @@ def kernel_source(report: Report, with_headers: bool = False) -> str:
     return re.sub(r'#pragma once\n|#include ".*"\n', "", source) if with_headers else source
 
 
-def explain_outlines(program: Program, inputs: Sequence[Any], options: CompilerOptions = DEFAULT) -> Report:
-    gpus = [x.device.index for x in _tensors(inputs) if x.device.type == "cuda"]
-    args = [_stand_in(x, bool(gpus)) if isinstance(x, Outline) else x for x in inputs]
-    return explain(program, args, cuda_runtime(gpus[0]).current_target() if gpus else None, options)
-
-
 def _tensors(inputs: Sequence[Any]) -> list[Outline]:
     return [x for x in inputs if isinstance(x, Outline)]
-
-
-def _stand_in(x: Outline, on_gpu: bool) -> torch.Tensor:
-    if on_gpu and x.device.type == "cpu":
-        return torch.zeros((), dtype=x.dtype, device="cpu")
-    return torch.empty(1 << 56, dtype=x.dtype, device="meta").as_strided(x.shape, x.strides, x.offset)
 
 
 def _example(record: Record) -> Any:
