@@ -87,12 +87,20 @@ class _Graph:
         can_trace = self.can_trace  # The function must not hold `self`, whose entry is large.
 
         def retrace(args: Sequence[Any]) -> Callable[..., Any]:
+            if _reads_floats(module):  # Outside Dynamo, tracing has no value for one.
+                return in_eager(module, "a new overlap of arguments beside a float that varies", settings)
             if can_trace:
                 return trace(module, args, settings).start(module, settings)
             return in_eager(module, "arguments that overlap otherwise than when it was saved", settings)
 
         compiled = with_views(self.guard.around(compiled, retrace), self.views)
         return _carrying_tangents(compiled, module, self.original, settings)
+
+
+def _reads_floats(module: GraphModule) -> bool:
+    """Dynamo passes a float that varies as a 0-d tensor."""
+    reads = module.graph.find_nodes(op="call_method", target="item")
+    return any(node.all_input_nodes[0].op == "placeholder" for node in reads)
 
 
 def _compile(module: GraphModule, inputs: Sequence[Any], settings: Settings, is_ahead: bool) -> _Graph:

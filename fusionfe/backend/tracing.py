@@ -17,8 +17,9 @@ from fusionfe.backend.passes.partition import partition
 from fusionfe.backend.passes.rewrites import speed_up
 from fusionfe.backend.passes.updates import update_in_place
 from fusionfe.backend.workarounds.overlap import writes_overlap
-from fusionfe.backend.workarounds.pitfalls import tracked_aliases, written_inputs
+from fusionfe.backend.workarounds.pitfalls import Untraceable, tracked_aliases, written_inputs
 from fusionfe.backend.workarounds.saving import backward_buffers
+from fusionfe.backend.workarounds.substitutes import without_regions
 from fusionfe.fx.decompositions import decompositions
 from fusionfe.fx.program import Lowered, lowered
 from fusionfe.fx.report import CudaGraphReport, publish
@@ -92,7 +93,7 @@ def in_eager(module: GraphModule, what: str, settings: Settings) -> Callable[...
     if settings.strict:
         raise RuntimeError(problem)
     warnings.warn(f"fusionfe runs this graph in eager: {problem}", stacklevel=1)
-    return module.forward
+    return without_regions(module).forward
 
 
 def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_store: bool = False) -> Traced:
@@ -134,16 +135,19 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
             is_whole = False
             return functools.partial(_raise, error)
 
-    function, entry = torch_private.aot_autograd(
-        module,
-        inputs,
-        to_store,
-        fw_compiler=functools.partial(compile_half, "forward"),
-        bw_compiler=compile_backward,
-        inference_compiler=functools.partial(compile_half, "inference"),
-        partition_fn=functools.partial(partition, fuse_random=settings.fuse_random),
-        decompositions=decompositions(settings.fuse_random),
-    )
+    try:
+        function, entry = torch_private.aot_autograd(
+            module,
+            inputs,
+            to_store,
+            fw_compiler=functools.partial(compile_half, "forward"),
+            bw_compiler=compile_backward,
+            inference_compiler=functools.partial(compile_half, "inference"),
+            partition_fn=functools.partial(partition, fuse_random=settings.fuse_random),
+            decompositions=decompositions(settings.fuse_random),
+        )
+    except Untraceable as what:
+        return Traced((), str(what))
     traced = Traced(written, None, function, entry if is_whole else None, halves)
     if forward is None:
         return traced

@@ -244,3 +244,51 @@ def test_create_graph_with_an_inference_tensor(device):
         return grad(first.sum(), x)
 
     assert_as_eager(scenario)
+
+
+class DoublesInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.mul_(2)
+
+
+def _with_a_writing_hook(x):
+    y = x.sin()
+    y.register_hook(lambda grad: grad.mul_(3))
+    return y
+
+
+_region = torch.compiler.nested_compile_region(lambda x: DoublesInPlace.apply(x))
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: DoublesInPlace.apply(x).t(), _with_a_writing_hook, lambda x: _region(x)]
+)
+def test_a_write_to_the_incoming_gradient_reaches_all_who_hold_it(device, fn, compiled):
+    def gradients(fn):
+        x, grad = torch.ones(2, 2, device=device, requires_grad=True), torch.ones(2, 2, device=device)
+        (x.cos() + fn(x)).backward(grad)  # The sum hands one tensor to both sides.
+        return x.grad, grad
+
+    with pytest.warns(UserWarning, match="in eager.*gradient that it is given"):
+        torch.testing.assert_close(gradients(compiled(fn)), gradients(fn))
+
+
+def test_a_write_to_a_gradient_from_inside_the_graph_is_fused(device, compiled, graphs):
+    x = torch.ones(3, device=device, requires_grad=True)
+    compiled(lambda x: DoublesInPlace.apply(x).sin())(x).sum().backward()
+    torch.testing.assert_close(x.grad, 2 * (2 * x).cos())
+    assert [graph.kind for graph in graphs] == ["forward", "backward"]
+
+
+def test_arguments_that_come_to_overlap_beside_a_float_that_varies(device, compiled):
+    run = compiled(lambda a, b, scale: (a.add_(1), b * scale)[1], dynamic=True)
+    run(torch.ones(20, device=device)[:8], torch.ones(20, device=device)[4:12], 0.1)
+    with pytest.warns(UserWarning, match="a new overlap"):
+        for scale in 0.5, 2.0:
+            memory = torch.ones(20, device=device)
+            assert run(memory[:8], memory[4:12], scale).tolist() == [2 * scale] * 4 + [scale] * 4

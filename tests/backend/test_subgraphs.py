@@ -183,3 +183,32 @@ def test_bodies_leave_nothing_to_aten(device, compiled, check, fn, dynamic):
     run, eager = compiled(fn, dynamic=dynamic, options={"strict": True}), torch.compile(fn, backend="eager")
     for shift in (1, -1, 1):
         check(run, eager, lambda: torch.randn(3, 4, device=device) + shift)
+
+
+class UpdatesLists(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.total = total
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        halves = [grad.clone(), grad.clone()]
+        torch._foreach_mul_(halves, [0.5, 1.5])
+        torch._foreach_add_([ctx.total, ctx.total], [half.sum(0) for half in halves], alpha=2)
+        return halves[0] + halves[1], None
+
+
+def test_foreach_writes_in_the_backward_of_a_region(device, compiled, check):
+    region = torch.compiler.nested_compile_region(lambda x, total: UpdatesLists.apply(x, total).sin())
+
+    def train(fn):
+        return lambda x, total: torch.autograd.grad(fn(x.requires_grad_(), total).sum(), x)
+
+    def twice(x, total):
+        return region(region(x, total), total)
+
+    def make():
+        return torch.randn(3, 4, device=device), torch.zeros(4, device=device)
+
+    check(train(compiled(twice)), train(twice), make)

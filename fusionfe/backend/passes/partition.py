@@ -11,7 +11,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusionfe import torch_private
 from fusionfe.backend.passes.rewrites import CASTS, speed_up, widen_in_product
 from fusionfe.backend.workarounds.draws import RECOMPUTED, keep_draws, refuse_draws_in_subgraphs
-from fusionfe.backend.workarounds.saving import Halves, separate_backward_buffers
+from fusionfe.backend.workarounds.saving import (
+    Halves,
+    check_gradients_are_only_read,
+    separate_backward_buffers,
+)
 from fusionfe.fx.editing import Before, calls, outputs, source, writes
 from fusionfe.fx.placement import fusion_device_type, unusable
 from fusionfe.fx.rules import norms, pooling
@@ -42,9 +46,8 @@ def partition(
 ) -> Any:
     graph = joint.graph
     graph.eliminate_dead_code()
-    if (
-        not inputs
-    ):  # A nested compile region. torch traces its halves again, which the rewrites' ops would break.
+    check_gradients_are_only_read(graph)
+    if not inputs:  # A nested region. torch traces its halves again, which the rewrites' ops would break.
         halves = Halves(joint, inputs, num_fwd_outputs, **options)
         keep_draws(halves, lambda node: False)
         return halves.forward, halves.backward

@@ -6,11 +6,20 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fusionfe import torch_private
+from fusionfe.backend.workarounds.pitfalls import Untraceable
 from fusionfe.fx.editing import Before, calls, outputs, source, writes
 from fusionfe.fx.traced import SYMBOLIC, is_view, traced
 
 aten = torch.ops.aten
 _IS_BUFFER = "is_updated_by_backward"
+
+
+def check_gradients_are_only_read(joint: Graph) -> None:
+    """The partitioner drops such a write, and AOTAutograd may hand the backward a copy of the gradient."""
+    for write in calls(joint, aten.copy_.default):
+        dest = source(write.all_input_nodes[0], aten.copy_.default)
+        if dest.op == "placeholder" and torch_private.is_gradient(dest):
+            raise Untraceable("a backward's in-place update of the gradient that it is given")
 
 
 def separate_backward_buffers(joint: Graph) -> dict[Node, Node]:
