@@ -99,7 +99,7 @@ class _Lowering:
                 items.fetch(tile, slots)
                 items.filled |= slots
 
-    def _fetch_constants(self, tile: Tile) -> None:
+    def _reserve_constants(self, tile: Tile) -> None:
         """Operands that are the same for all tiles, such as weights, wait in registers."""
         assert self.geometry.strided is not None
         rows = self.geometry.dims[self.geometry.strided].tiling.axes
@@ -108,7 +108,6 @@ class _Lowering:
         for items in (items for items in self.items if items.range.space != "global"):
             frame = tile.frame(items.range)
             items.reserve(tile, [e for e in constants if can_copy(frame, e, shared=False)], shared=False)
-            items.fetch(tile, items.slots)
             items.filled |= items.slots
 
     def _fetch_for_later(self, tile: Tile) -> None:
@@ -135,7 +134,8 @@ class _Lowering:
             and self.staging.early
             and (self.geometry.keeps_items or not self.geometry.peel)
         ):
-            self._fetch_constants(first)
+            self._reserve_constants(first)
+        constants = [dict(items.slots) for items in self.items]
         self._reserve(first, at(stage))
         ahead = {items.range: items.fetchable(first) for items in self.items if items.range.space == "shared"}
         scalars: Slots = {}
@@ -157,7 +157,8 @@ class _Lowering:
         if any(ahead.values()) or scalars:
             with builder.loop(Axis(max(depth - 1, 1), "round"), Loop.UNROLLED) as round:
                 copy_ahead(round)
-        for items in self.items:
+        for items, slots in zip(self.items, constants):  # after the copies, which take longer
+            items.fetch(first, slots)
             items.filled |= ahead.get(items.range, {})
         self.known |= scalars
         self._await_cluster()
