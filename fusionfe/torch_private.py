@@ -189,6 +189,33 @@ def example_value(number: Any) -> Any:
     return number.node.hint
 
 
+def unbacked_symbols(number: Any) -> set[Any]:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return set(free_unbacked_symbols(number.node.expr))
+
+
+def example_with(number: Any, unknown: int) -> int:
+    """Its value in the traced call, had each number that was read from a tensor been `unknown`."""
+    import sympy
+
+    sizes = number.node.shape_env
+    known = getattr(sizes, "backed_var_to_val", None)  # `var_to_val` before torch 2.11
+    values = dict.fromkeys(number.node.expr.free_symbols, sympy.Integer(unknown))
+    return int(number.node.expr.xreplace(values | (sizes.var_to_val if known is None else known)))
+
+
+def as_size_expression(size: Any) -> Any:
+    """In a form that `==` can compare. Strides have `max(1, size)`, which matters only in an empty tensor."""
+    import sympy
+
+    def is_clamp(part: Any) -> bool:
+        return type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args
+
+    formula = sympy.sympify(size.node.expr if isinstance(size, torch.SymInt) else size)
+    return formula.replace(is_clamp, lambda clamp: clamp.args[clamp.args[0] == 1]).expand()
+
+
 def guards_imply(condition: Any) -> bool:
     """It adds no guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true

@@ -1,5 +1,6 @@
 """How tracing rewrites the ops that have no rule into ops that have one."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,12 @@ _ALSO = """
     _fused_rms_norm _log_softmax batch_norm_backward cauchy dist elu exponential gelu
     geometric hardtanh lcm ldexp leaky_relu linalg_vector_norm log_normal narrow_copy normal permute_copy
     round rrelu_with_noise_backward unbind_copy view_copy
+"""
+# Besides the ops that are tagged as pointwise, these may be decomposed where a size depends on data.
+_FOR_ANY_SIZE = """
+    _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data _fused_rms_norm
+    _fused_rms_norm_backward gelu_backward silu_backward native_dropout native_dropout_backward new_ones ones
+    ones_like new_full stack mse_loss mse_loss_backward hardswish hardswish_backward
 """
 # ATen's own kernels beat these decompositions, or they lead only to other ops without a rule.
 _NEVER = """
@@ -53,7 +60,7 @@ def _decomposes(*ops: Any) -> Callable[[Any], Any]:
 @_decomposes(aten._softmax.default)
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     wide = x.contiguous().to(widened(x.dtype))
-    powers = (wide - wide.amax(dim, keepdim=True) if x.numel() != 0 else wide).exp()
+    powers = (wide - wide.amax(dim, keepdim=True) if x.ndim == 0 or x.shape[dim] != 0 else wide).exp()
     result = powers * powers.sum(dim, keepdim=True).reciprocal()
     return result if half_to_float else result.to(x.dtype)
 
@@ -239,9 +246,14 @@ def _for_floats_only(decomposition: Callable[..., Tensor], *args: Any, **kwargs:
     return decomposition(*args, **kwargs) if dtype is None or dtype.is_floating_point else NotImplemented
 
 
-def _for_known_sizes(decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Its parts would be left to ATen one by one, and it may ask what a size is."""
-    return NotImplemented if any(map(has_unknown_size, tensors_in(args))) else decomposition(*args, **kwargs)
+def _for_known_sizes(op: Any, decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Where a size depends on data, the parts of most ops would be left to ATen one by one."""
+    if not any(map(has_unknown_size, tensors_in(args))):
+        return decomposition(*args, **kwargs)
+    if torch.Tag.pointwise in getattr(op, "tags", ()) or str(op).split(".")[1] in _FOR_ANY_SIZE.split():
+        with contextlib.suppress(*torch_private.data_dependence_errors()):  # It asked what the size is.
+            return decomposition(*args, **kwargs)
+    return NotImplemented
 
 
 def _outside_subgraphs(decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -264,7 +276,7 @@ def decompositions(fuse_random: bool = True) -> Table:
     for op in table.keys() & _overloads("linspace logspace"):
         table[op] = functools.partial(_for_floats_only, table[op])
     table = {
-        op: function if _is_needed_for_any_size(op) else functools.partial(_for_known_sizes, function)
+        op: function if _is_needed_for_any_size(op) else functools.partial(_for_known_sizes, op, function)
         for op, function in (table | _OURS).items()
     }
     table |= _foreach_forms()

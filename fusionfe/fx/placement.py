@@ -29,6 +29,7 @@ from fusionfe.fx.traced import (
     op_name,
     tensors_in,
     traced,
+    unknown_symbols,
 )
 
 
@@ -54,6 +55,14 @@ _PRODUCTS = {f"aten.{name}" for name in "mm bmm addmm baddbmm addbmm addmv _int_
 # Their state tensors are traced with another device or shape than the real ones, which a definition checks.
 _INEXACTLY_TRACED = ("attention", "rnn", "lstm", "gru", "ctc_loss", "embedding_bag")
 SOLVERS = ("linalg_eig", "linalg_svd", "linalg_pinv", "linalg_lstsq", "linalg_matrix_exp")
+# Their rules do not ask what a size is, and hold if it is 0 or 1. The second set's ask of their bounds.
+_FOR_ANY_SIZE = {
+    *"alias detach expand permute squeeze t transpose unsqueeze view _unsafe_view".split(),  # noqa: SIM905
+    *"arange empty_like full full_like new_zeros rand rand_like randn randn_like zeros zeros_like".split(),  # noqa: SIM905
+    *"amax amin any argmax argmin max mean min prod sum var var_mean".split(),  # noqa: SIM905
+    *"cat embedding gather index index_select native_layer_norm native_layer_norm_backward".split(),  # noqa: SIM905
+}
+_FOR_KNOWN_BOUNDS = {"select", "slice", "split", "split_with_sizes"}
 _NO_RULE = "there is no rule for it"
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -238,21 +247,28 @@ def unusable(node: Node, device_type: str) -> str | None:
             return f"it uses {x.dtype}"
         if x.layout != torch.strided or x.is_nested or x.is_neg():
             return "it uses a tensor that is not plainly strided"
-        if has_unknown_size(x):
-            return "a size depends on a tensor's contents"
         is_number = x.ndim == 0 and x.is_cpu and not any(x is result for result in results)
         if x.device != device and not is_number:
             return "it uses several devices"
     for value in leaves(operands):
         if not isinstance(value, (torch.Tensor, *SYMBOLIC, *_CONSTANTS)):
             return f"it takes a {type(value).__name__}"
-        if (
-            isinstance(value, torch.SymInt)
-            and example(value) is None
-            and not _has_tag(node, torch.Tag.pointwise)
-        ):
-            return "an argument depends on a tensor's contents"
-    return None
+    return _obstacle_in_sizes(node, results, operands)
+
+
+def _obstacle_in_sizes(node: Node, results: list[torch.Tensor], operands: list[Any]) -> str | None:
+    """A size that was read from a tensor is a symbol like others, but nothing may ask what it is."""
+    numbers = [x for x in leaves(operands) if isinstance(x, torch.SymInt) and example(x) is None]
+    if not numbers and not any(map(has_unknown_size, results + tensors_in(operands))):
+        return None
+    if node.meta.get("unbacked_bindings") or not unknown_symbols(results) <= unknown_symbols(operands):
+        return "a size depends on a tensor's contents"
+    name = op_name(node).removeprefix("aten.")
+    if _has_tag(node, torch.Tag.pointwise) or op_name(node) in _PRODUCTS | _MOVES or name in _FOR_ANY_SIZE:
+        return None
+    if numbers:
+        return "an argument depends on a tensor's contents"
+    return None if name in _FOR_KNOWN_BOUNDS else "a size depends on a tensor's contents"
 
 
 def is_write(node: Node) -> bool:

@@ -105,20 +105,38 @@ def has_unknown_size(tensor: torch.Tensor) -> bool:
     return any(example(number) is None for number in (*tensor.shape, *strides))
 
 
+def unknown_symbols(value: Any) -> set[Any]:
+    """Those in the sizes, strides and numbers of `value` that stand for something read from a tensor."""
+    numbers = [
+        n for x in leaves(value) for n in ((*x.shape, *x.stride()) if torch_private.has_strides(x) else (x,))
+    ]
+    return {
+        s
+        for n in numbers
+        if isinstance(n, SYMBOLIC) and example(n) is None
+        for s in torch_private.unbacked_symbols(n)
+    }
+
+
+def _estimate(number: Any) -> Any:
+    return torch_private.example_with(number, 2) if example(number) is None else example(number)
+
+
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The dims from outermost to innermost. Of two with equal strides, one of size 1 lies inside."""
-    sizes, strides = list(map(example, tensor.shape)), list(map(example, tensor.stride()))
+    sizes, strides = list(map(_estimate, tensor.shape)), list(map(_estimate, tensor.stride()))
     return sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], sizes[dim] == 1))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill a block of memory, with no gaps and no overlap."""
-    sizes, strides = list(map(example, tensor.shape)), list(map(example, tensor.stride()))
-    expected = 1
+    known = torch_private.as_size_expression if has_unknown_size(tensor) else example
+    sizes, strides = list(map(known, tensor.shape)), list(map(known, tensor.stride()))
+    expected: Any = 1
     for dim in reversed(memory_order(tensor)):
         if sizes[dim] != 1 and strides[dim] != expected:
             return 0 in sizes
-        expected *= sizes[dim]
+        expected = known(expected * sizes[dim])
     return True
 
 

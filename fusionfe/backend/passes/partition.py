@@ -20,7 +20,7 @@ from fusionfe.fx.editing import Before, calls, outputs, source, writes
 from fusionfe.fx.placement import fusion_device_type, unusable
 from fusionfe.fx.rules import norms, pooling
 from fusionfe.fx.seeds import draw_from_seed, is_uniform_draw
-from fusionfe.fx.traced import example, is_view, op_name, same, traced
+from fusionfe.fx.traced import example, is_view, op_name, same, traced, unknown_symbols
 
 aten = torch.ops.aten
 # For each norm: the op that repeats its last step, and the position of its weight, which the bias follows.
@@ -60,7 +60,11 @@ def partition(
 
     def is_fused(node: Node) -> bool:
         # The ops that the rewrites bring in have only a rule, and can neither run in eager nor be traced.
-        return not torch_private.traces_backward_again() and not unusable(node, device_type)
+        if torch_private.traces_backward_again() or unknown_symbols(
+            [traced(node), *map(traced, node.all_input_nodes)]
+        ):
+            return False
+        return not unusable(node, device_type)
 
     def fused(*targets: Any) -> list[Node]:
         return list(filter(is_fused, calls(graph, *targets)))
