@@ -337,6 +337,29 @@ def test_twenty_steps_with_dropout_and_batch_norm(compiled, graphed, device, gra
     torch.testing.assert_close(got, losses(compiled), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("rate", [0.01, torch.tensor(0.01)])
+def test_a_compiled_optimiser_follows_its_schedule(device, graphed, rate):
+    def train(compile_):
+        torch.manual_seed(0)
+        model = mlp(device)
+        optimiser = torch.optim.AdamW(model.parameters(), lr=copy.deepcopy(rate))
+        schedule, step = (
+            torch.optim.lr_scheduler.StepLR(optimiser, 3, 0.5),
+            compile_(lambda: optimiser.step()),
+        )
+        for _ in range(8):
+            optimiser.zero_grad()
+            model(torch.randn(3, 8, device=device)).sum().backward()
+            step()
+            schedule.step()
+        return model.state_dict()
+
+    close(
+        train(lambda step: torch.compile(step, backend="fusionfe", mode="reduce-overhead")),
+        train(lambda x: x),
+    )
+
+
 def test_training_across_a_graph_break(device, graphs, graphed):
     first, second = mlp(device), nn.Linear(4, 4).to(device)
     parameters = [*first.parameters(), *second.parameters()]
