@@ -98,7 +98,7 @@ def _memory() -> Json:
 def prepare_memory(kind: str, options: argparse.Namespace) -> Callable[[], Json]:
     """BERT with CUDA graphs, on fresh inputs: many replays of one length, or three calls for each of many."""
     with torch.device("cuda"):
-        model = host_bound.bert(options.small)
+        model = host_bound.bert(options.small, 2 if kind == "shapes" else 12)
     lengths = [128] * (REPLAYS + WARM_STEPS)
     if kind == "shapes":
         lengths = [length for length in random.Random(0).sample(range(8, 512), SHAPES) for _ in range(3)]
@@ -154,6 +154,9 @@ def run_jobs(jobs: dict[str, Callable[[], Callable[[], Json]]], folder: Path) ->
             processes[-1].start()
             theirs.close()
         results = {name: _answer(x, 5 * caches.PATIENCE_SECONDS) for name, x in connections.items()}
+        for result, process in zip(results.values(), processes):
+            if result:  # If it is only late, it would disturb the others.
+                process.kill()
         for name, connection in connections.items():
             if results[name] is None:
                 connection.send("go")

@@ -1031,6 +1031,13 @@ def version_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int | None]:
+    try:
+        return [x._version for x in tensors]
+    except RuntimeError:
+        return list(map(version_of, tensors))
+
+
 def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 

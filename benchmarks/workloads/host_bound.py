@@ -50,11 +50,13 @@ def _decode(batch: int, small: bool) -> Model:
     return Model(bind)
 
 
-def bert(small: bool) -> Any:
+def bert(small: bool, layers: int = 12) -> Any:
     from transformers import BertConfig, BertModel
 
     sizes = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
-    return BertModel(BertConfig.from_dict(sizes if small else {})).eval().bfloat16()
+    return (
+        BertModel(BertConfig.from_dict(sizes if small else {"num_hidden_layers": layers})).eval().bfloat16()
+    )
 
 
 def _bert_b1(small: bool) -> Model:

@@ -9,20 +9,28 @@ from torch import Tensor
 from fusionfe import torch_private
 
 
+class InputKinds:
+    """Which arguments of a graph need care. Dynamo's guards keep that the same from call to call."""
+
+    def __init__(self, args: Sequence[Any], written: Container[int]) -> None:
+        self.unwritten = [i for i, x in enumerate(args) if i not in written and isinstance(x, Tensor)]
+        self.not_parameters = [i for i in self.unwritten if not isinstance(args[i], torch.nn.Parameter)]
+
+
 class KeptInputs:
     """Activations go through saved-tensor hooks, so that checkpointing and offloading free them."""
 
-    def __init__(self, args: Sequence[Any], written: Container[int], saved_at: Mapping[int, int]) -> None:
+    def __init__(self, args: Sequence[Any], kinds: InputKinds, saved_at: Mapping[int, int]) -> None:
         """`saved_at` maps the arguments that the compiled function saves anyway to their index there."""
-        self._args = list(args)
-        self._versions: dict[int, int | None] = {}
+        self._args, self._kinds = list(args), kinds
+        self._versions = self._present_versions()
         self._saved_anyway: dict[int, int] = {}
         self._saved_here: list[int] = []
-        for position, x in enumerate(args):
-            if position in written or not isinstance(x, Tensor):
+        for position in kinds.not_parameters:
+            if _costs_nothing_to_hold(x := args[position]):
                 continue
-            self._versions[position] = torch_private.version_of(x)
-            if _costs_nothing_to_hold(x):
+            if not (x.requires_grad or torch_private.has_saved_tensor_hooks()):
+                self._args[position] = x.detach()  # It has no history to keep, and no hook to go through.
                 continue
             self._args[position] = _without_memory(x)
             if position in saved_at and not torch_private.is_view(x):  # A view is saved without its history.
@@ -36,8 +44,11 @@ class KeptInputs:
 
     def first_changed(self) -> int | None:
         """The position of an argument that has been written to since."""
-        versions = self._versions.items()
-        return next((i for i, was in versions if torch_private.version_of(self._args[i]) != was), None)
+        versions = zip(self._kinds.unwritten, self._versions, self._present_versions())
+        return next((position for position, was, now in versions if was != now), None)
+
+    def _present_versions(self) -> list[int | None]:
+        return torch_private.versions_of(list(map(self._args.__getitem__, self._kinds.unwritten)))
 
     def unpack(self, node: Any) -> list[Any]:
         """The arguments, with the history that they had. `node` is that of the compiled function."""
@@ -48,8 +59,8 @@ class KeptInputs:
 
 
 def _costs_nothing_to_hold(x: Tensor) -> bool:
-    """Autograd holds its leaves, and a module its frozen parameters. Inference tensors cannot be saved."""
-    if x.is_leaf and (x.requires_grad or isinstance(x, torch.nn.Parameter)):
+    """Autograd holds its leaves, as a module does its parameters. Inference tensors cannot be saved."""
+    if x.is_leaf and x.requires_grad:
         return True
     is_number = not x.ndim and not x.requires_grad and not torch_private.is_view(x)
     return is_number or x.is_inference()

@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusionfe import torch_private
 from fusionfe.autodiff.derivatives import Differentiable, Tensors
-from fusionfe.autodiff.inputs import KeptInputs
+from fusionfe.autodiff.inputs import InputKinds, KeptInputs
 from fusionfe.fx.decompositions import decompositions
 from fusionfe.fx.editing import outputs
 from fusionfe.fx.program import Lowered
@@ -90,6 +90,7 @@ class Replay:
         self._written, self._draws, self._devices = forward.written, forward.draws, forward.devices
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._saved_at: dict[int, int] = {}
+        self._kinds: InputKinds | None = None
         self._function = functools.lru_cache(_NUMBERS_KEPT)(self._specialise)
         self.obstacle = forward.obstacle
 
@@ -108,7 +109,8 @@ class Replay:
         return None if is_capturing else list(map(_random_state, self._devices))
 
     def keep(self, args: Sequence[Any], random_states: list[Tensor] | None) -> Call:
-        return Call(KeptInputs(args, self._written, self._saved_at), random_states)
+        self._kinds = self._kinds or InputKinds(args, self._written)
+        return Call(KeptInputs(args, self._kinds, self._saved_at), random_states)
 
     def gradients(self, node: Any, call: Call, grads: Tensors) -> Tensors:
         """For each argument of the forward that made `node`."""

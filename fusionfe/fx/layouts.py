@@ -1,5 +1,6 @@
 """Recognises a list of values that is laid out like an earlier one, with no Python loop over them."""
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -66,14 +67,19 @@ class Layouts:
                 return None
         addresses = tuple(map(torch.Tensor.data_ptr, self._pick(values)))
         if addresses != self._latest:
-            if self._alignments_of(values, addresses) != self._alignments:
+            is_usual = (
+                min(addresses) > _LOW_ADDRESS and not functools.reduce(operator.or_, addresses) % VECTOR_BYTES
+            )
+            if self._alignments != ([] if is_usual else self._alignments_of(values, addresses)):
                 return None
             self._latest = addresses
         return addresses
 
     def _alignments_of(self, values: Sequence[Any], addresses: Addresses) -> list[int]:
+        """Empty if all are aligned."""
         # A tensor whose storage has been freed has its offset for an address.
-        return [
+        found = [
             address % VECTOR_BYTES if address > _LOW_ADDRESS or x.untyped_storage().nbytes() else -1
             for address, x in zip(addresses, self._pick(values))
         ]
+        return found if any(found) else []

@@ -76,6 +76,7 @@ class _Shape:
     stream: Stream
     layouts: Layouts
     find_overlaps: Callable[[Sequence[Any]], Overlaps] | None
+    latest: tuple[Addresses, Overlaps] = ((), ())  # of the latest call, if overlaps matter
     recordings: list[Recording] = field(default_factory=list)
     # By the static arguments' addresses: all storages and addresses of the latest call that had no graph.
     seen: dict[Hashable, list[tuple[weakref.ref[torch.UntypedStorage], int]]] = field(default_factory=dict)
@@ -161,9 +162,9 @@ class Section:
             shape = _Shape(stream, Layouts(arguments), overlap_finder(plain, self._device, self._written))
             self._shapes.setdefault(key, []).append(shape)
             addresses = tuple(arguments[position].data_ptr() for position in shape.layouts.in_memory)
-        return _Call(
-            arguments, shape, addresses, shape.find_overlaps(arguments) if shape.find_overlaps else ()
-        )
+        if shape.find_overlaps and addresses != shape.latest[0]:
+            shape.latest = addresses, shape.find_overlaps(arguments)
+        return _Call(arguments, shape, addresses, shape.latest[1])
 
     def _forget_oldest_shape(self) -> None:
         if sum(map(len, self._shapes.values())) >= MOST_SHAPES + _MOST_WAITING:
