@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fusionfe import torch_private
 from fusionfe.executor.keys import default_backend
 from fusionfe.fx.host import Host
-from fusionfe.fx.layouts import Layouts, is_number, picker
+from fusionfe.fx.layouts import Layouts, picker
 from fusionfe.fx.specialising import Observer, structure_of
 from fusionfe.fx.writing import write
 
@@ -32,7 +32,7 @@ class Runner:
     def __init__(self, host: Host) -> None:
         self.host = host
         self._numbers: Callable[[Sequence[Any]], Hashable] | None = None
-        self._specialised: dict[Hashable, list[_Specialised]] = {}  # by the arguments that are numbers
+        self._specialised: dict[Hashable, list[_Specialised]] = {}  # by the arguments that are ints
         self._functions: dict[Hashable, Callable[..., Program]] = {}
 
     @functools.cached_property
@@ -42,7 +42,7 @@ class Runner:
 
     def __call__(self, arguments: list[Any]) -> Any:
         if self._numbers is None:
-            self._numbers = picker([position for position, x in enumerate(arguments) if is_number(x)])
+            self._numbers = picker([position for position, x in enumerate(arguments) if isinstance(x, int)])
         key = repr(self._numbers(arguments)), default_backend()
         known = self._specialised.get(key)
         if known is None:

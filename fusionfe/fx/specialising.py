@@ -1,7 +1,7 @@
 """Watches one run of a host program, to find what later runs with the same layouts need not work out again.
 
 A tensor is *known* while its layout and alignment must be as they were in that run, and a number while its
-value must be. That holds for the arguments, which the caller checks, and follows for results step by step.
+value must be. That holds for tensor and int arguments, which the caller checks, and follows for results step by step.
 An eager call's result is known only once it has been checked.
 """
 
@@ -15,8 +15,8 @@ from fusionfe import torch_private
 from fusionfe.executor.dispatch import Launcher
 from fusionfe.executor.keys import surroundings
 from fusionfe.executor.launcher import Loaded, has_custom_op
-from fusionfe.fx.host import Fused, Host, Kind, Step, Variable, variables_in
-from fusionfe.fx.layouts import Layouts, is_number, is_plain_tensor
+from fusionfe.fx.host import Fused, Host, Kind, Step, Variable, replace_leaves, variables_in
+from fusionfe.fx.layouts import Layouts, is_plain_tensor
 from fusionfe.ir.graph import CallerMemory
 from fusionfe.records.inputs import Outline
 
@@ -118,7 +118,7 @@ class Observer:
         self._host = host
         self._values = host.take(arguments)
         self._escaping = _escaping(host)
-        self._numbers = {name for name, x in self._values.items() if is_number(x)}
+        self._numbers = {name for name, x in self._values.items() if isinstance(x, int)}
         self._tensors = {name for name in host.inputs if is_plain_tensor(self._values.get(name))}
 
     def run(self) -> Any:
@@ -152,14 +152,15 @@ class Observer:
         return plan
 
     def _inlined(self, step: Step) -> Inlined | None:
-        executor, inputs = step.target.executor, [self._values[name] for name in step.args]
+        executor, inputs = step.target.executor, replace_leaves(step.args, Variable, self._values.__getitem__)
         launcher = executor.kept_launcher(inputs, step.target.device)
         if launcher is None or launcher.loaded is None:
             return None
         for slot, (name, x) in enumerate(zip(step.args, inputs)):
             # A number that is read from a tensor may later be too large for its type, or decide a size.
             is_free = type(x) in (float, bool) and slot not in executor.deciding_numbers
-            if not (name in self._numbers or is_free or is_plain_tensor(x)):
+            is_known = name in self._numbers or not isinstance(name, Variable)
+            if not (is_known or is_free or is_plain_tensor(x)):
                 return None
         unknown = [x for x in step.reads if is_plain_tensor(self._values[x]) and x not in self._tensors]
         return Inlined(launcher.loaded, launcher, tuple(unknown), Layouts([self._values[x] for x in unknown]))

@@ -118,7 +118,7 @@ class _GraphWriter:
             resume = self.writer.constant(functools.partial(_resume, self.host, number))
             self.lines.append(f"if {' or '.join(doubts)}: return {resume}(locals())")
         self.once.append(f"inputs, shapes, strides = plans[{number}].sizes()")
-        self.lines += [f"x{slot} = {name}" for slot, name in enumerate(step.args)]
+        self.lines += [f"x{slot} = {self.text(name)}" for slot, name in enumerate(step.args)]
         self.free(step.reads, number)
         given = {slot: self.blocks[name] for slot, name in enumerate(step.args) if name in self.blocks}
         blocks = self.writer.add(plan.loaded, list(step.results.values()), given, self.temporaries)

@@ -84,6 +84,16 @@ def test_settings_that_ask_for_graphs(compiled, device, graphs, monkeypatch, set
     assert ("CUDA graphs: 1 capture, 2 replays" in str(graphs)) == captures
 
 
+def test_a_graph_from_the_disk_cache_is_captured_too(graphed, device, graphs):
+    model = mlp(device)
+    for _ in range(2):
+        torch.compiler.reset()
+        step = graphed(model)
+        for _ in range(4):
+            step(torch.randn(3, 8, device=device)).sum().backward()
+    assert tally(graphs) == [(1, 3), (1, 2)] * 2
+
+
 def test_results_are_ordinary_tensors_that_no_later_call_changes(graphed, device, graphs):
     def function(x, n):
         y = (x * n).cumsum(1)
@@ -184,6 +194,22 @@ def test_as_strided_sees_the_storage_around_a_slice(graphed, device, graphs):
     assert tally(graphs) == [(1, 2)] and "addresses the storage" in reasons(graphs)[0][1]
 
 
+def test_a_custom_op_that_writes_is_captured(graphed, device, graphs):
+    @torch.library.custom_op(f"cuda_graphs::accumulate_{device}", mutates_args=("total",))
+    def accumulate(total: torch.Tensor, x: torch.Tensor) -> None:
+        total.add_(x)
+
+    def function(total, x):
+        accumulate(total, x.cumsum(0))
+        return total * 2
+
+    step = graphed(function)
+    for _ in range(4):
+        total, x = (torch.randn(8, device=device) for _ in range(2))
+        close([step(total_ := total.clone(), x), total_], [function(total, x), total])
+    assert tally(graphs) == [(1, 3)]
+
+
 def test_updates_of_overlapping_arguments(graphed, device):
     def function(x, y):
         x.add_(1)
@@ -205,6 +231,15 @@ def test_python_numbers_are_never_stale(graphed, device, graphs):
     for scale, count in [(0.5, 2), *[(1.5, 3)] * 3, *[(2.5, 3)] * 3, *[(2.5, 4)] * 3, (1.5, 3), (-1.5, 7)]:
         close(step(x, scale, count), function(x, scale, count))
     assert tally(graphs)[-1][1] >= 6
+
+
+def test_a_number_that_keeps_changing_is_reported(graphed, device, graphs, monkeypatch):
+    monkeypatch.setattr(section, "MOST_SHAPES", 2)
+    monkeypatch.setattr(section, "_MOST_WAITING", 3)
+    step, x = graphed(lambda x, count: x.cumsum(0) + count, dynamic=True), torch.randn(8, device=device)
+    for count in [*range(2, 10), *[10] * 4]:
+        close(step(x, count), x.cumsum(0) + count)
+    assert tally(graphs) == [(1, 2)] and "keep changing" in reasons(graphs)[0][1]
 
 
 def test_replays_draw_what_the_default_mode_draws(compiled, graphed, device, graphs):
@@ -462,9 +497,9 @@ def test_shapes_beyond_the_bound_run_uncaptured(graphed, device, graphs, monkeyp
     model = mlp(device).requires_grad_(False)
     step, results = graphed(model, dynamic=True), []
     for rows in [*range(2, 14), 2, 3, 4]:
-        results += [(step(x), model(x)) for x in (torch.randn(rows, 8, device=device) for _ in range(2))]
+        results += [(step(x), model(x)) for x in (torch.randn(rows, 8, device=device) for _ in range(3))]
     close(*zip(*results))
-    assert tally(graphs) == [(3, 9)] and "3 other shapes" in reasons(graphs)[0][1]
+    assert tally(graphs) == [(3, 15)] and "3 other shapes" in reasons(graphs)[0][1]
 
 
 def test_threads_do_not_see_each_others_results(graphed, device, graphs):

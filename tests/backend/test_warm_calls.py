@@ -126,6 +126,30 @@ def test_an_eager_result_may_change_its_layout(device):
     torch.testing.assert_close(got, function(x, count))
 
 
+def test_a_region_that_is_called_with_several_sizes(compiled, device, dispatches):
+    @torch.compiler.nested_compile_region
+    def region(x, count):
+        return (x * count).cumsum(0)[: x.shape[0] - 1]
+
+    def function(x):
+        return region(region(x, 3), x.shape[0]) + region(x, 3)[1:]
+
+    step, x = compiled(function, dynamic=True), torch.randn(9, 4, device=device)
+    warm(step, x)
+    dispatches.clear()
+    torch.testing.assert_close(step(x), function(x))
+    assert not dispatches
+
+
+def test_a_parameter_may_change_its_layout(compiled, device):
+    """Dynamo does not always look at the parameters of a module whose attributes are the same objects."""
+    model = torch.nn.LayerNorm((4, 6), device=device).requires_grad_(False)
+    step, x = compiled(model), torch.randn(3, 4, 6, device=device)
+    warm(step, x)
+    model.weight.data = torch.randn(6, 4, device=device).t()
+    torch.testing.assert_close(step(x), model(x))
+
+
 def test_a_python_float_is_read_on_each_call(compiled, device):
     step, x = compiled(lambda x, scale: x * scale), torch.randn(64, device=device)
     for number in range(7):

@@ -14,13 +14,13 @@ from fusionfe.fx.traced import is_view
 
 GPU = "cuda"
 
-# They run a custom op or a user's Triton kernel. Others branch or have effects.
-_PLAIN_HIGHER_ORDER_OPS = (
+# They only launch: a custom op, a user's Triton kernel or attention. Others branch or have effects.
+_PLAIN_HIGHER_ORDER_OPS = {
     "auto_functionalized",
     "auto_functionalized_v2",
     "triton_kernel_wrapper_functional",
-    "triton_kernel_wrapper_mutation",
-)
+}
+_PLAIN_HIGHER_ORDER_OPS |= {"flex_attention", "flex_attention_backward"}
 _READS_ON_HOST = "it reads a value on the host"
 
 
@@ -157,7 +157,8 @@ def _obstacle(step: Step) -> str | None:
     if step.kind is not Kind.CALL or (not step.devices and _is_builtin(step)):
         return None
     if torch_private.is_higher_order_op(step.target):
-        if step.op not in _PLAIN_HIGHER_ORDER_OPS:
+        writes_are_known = step.op == "triton_kernel_wrapper_mutation" and bool(step.writes)
+        if step.op not in _PLAIN_HIGHER_ORDER_OPS and not writes_are_known:
             return "it branches on the host, or has a side effect"
         return _op_obstacle(step.args[0]) if step.args else None
     if not torch_private.is_op_overload(step.target):

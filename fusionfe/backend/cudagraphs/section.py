@@ -113,6 +113,7 @@ class Section:
         self._is_split = False
         self._numbers: Callable[[Sequence[Any]], Hashable] | None = None
         self._shapes: dict[Hashable, list[_Shape]] = {}
+        self._new_keys: dict[Hashable, bool] = {}
         self._captures = 0
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -123,8 +124,12 @@ class Section:
         if stream is None or (self._addressed and not self._has_whole_storages(arguments)):
             return self._uncaptured(arguments)
         with _lock:
+            is_fleeting = self._is_fleeting(key := self._key(arguments, stream))
+        if is_fleeting:
+            return self._uncaptured(arguments)
+        with _lock:
             if torch_private.runs_plainly():
-                call = self._recognise(arguments, stream)
+                call = self._recognise(arguments, key, stream)
                 # Under saved-tensor hooks the user sees what is saved, and wants its memory back.
                 lends = bool(self._lendable) and not torch_private.has_saved_tensor_hooks()
                 if recording := self._recording_for(call, lends):
@@ -132,7 +137,7 @@ class Section:
                     return recording.replay(arguments)
             else:  # It can only warm up. AOTAutograd makes each first call under a mode.
                 with torch_private.without_modes():
-                    self._choose_pinned(call := self._recognise(arguments, stream))
+                    self._choose_pinned(call := self._recognise(arguments, key, stream))
         if threading.get_ident() in call.shape.warm_threads:
             return self._uncaptured(arguments)
         results, call.shape.work = measured(self._uncaptured, self._host, arguments)
@@ -149,10 +154,22 @@ class Section:
         )
         return False
 
-    def _recognise(self, arguments: list[Any], stream: Stream) -> _Call:
+    def _key(self, arguments: Sequence[Any], stream: Stream) -> Hashable:
         if self._numbers is None:
             self._numbers = picker([i for i, x in enumerate(arguments) if is_number(x) or x is None])
-        key = repr(self._numbers(arguments)), stream, default_backend(), has_peers()
+        return repr(self._numbers(arguments)), stream, default_backend(), has_peers()
+
+    def _is_fleeting(self, key: Hashable) -> bool:
+        """Once many keys have come and gone, as those of a step count do, a new one gets no attention."""
+        if key in self._shapes or self._new_keys.pop(key, False) or len(self._shapes) < MOST_SHAPES:
+            return False
+        self._new_keys[key] = True
+        if len(self._new_keys) > _MOST_WAITING:
+            del self._new_keys[next(iter(self._new_keys))]
+            _note(self._shared.report, self._host.steps, "its sizes or Python numbers keep changing")
+        return True
+
+    def _recognise(self, arguments: list[Any], key: Hashable, stream: Stream) -> _Call:
         for shape in self._shapes.get(key, ()):
             if (addresses := shape.layouts.match(arguments)) is not None:
                 break
