@@ -1,8 +1,8 @@
 """Watches one run of a host program, to find what later runs with the same layouts need not work out again.
 
 A tensor is *known* while its layout and alignment must be as they were in that run, and a number while its
-value must be. That holds for tensor and int arguments, which the caller checks, and follows for results step by step.
-An eager call's result is known only once it has been checked.
+value must be. That holds for tensor and int arguments, which the caller checks, and follows for results step
+by step. An eager call's result is known only once it has been checked.
 """
 
 from collections.abc import Callable, Hashable, Sequence
