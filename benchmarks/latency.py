@@ -130,6 +130,9 @@ def _serve(
         connection.send(None)
         connection.recv()
         connection.send(measure())
+        connection.poll(None)  # To end now would disturb the next one's timing.
+    except (EOFError, ConnectionError):
+        pass
     except Exception:
         connection.send({"error": traceback.format_exc()})
 
