@@ -17,10 +17,9 @@ from torch.fx import GraphModule, Node
 from fusionfe import torch_private
 from fusionfe.backend.workarounds.overlap import overlaps_among
 from fusionfe.fx.pickling import is_importable
-from fusionfe.fx.report import SOURCE_PATH, TORCH_SOURCE
+from fusionfe.fx.report import OWN_SOURCE, SOURCE_PATH, TORCH_SOURCE
 from fusionfe.fx.traced import example, tensors_in
 
-_OWN_SOURCE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NAMESPACES = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
 # Dynamo has traced all that these call into subgraphs.
 _HIGHER_ORDER_OPS = (
@@ -139,7 +138,7 @@ def _function(function: Any) -> str:
             is_known = home.partition(".")[0] in _BUILT_IN
         else:
             file = getattr(getattr(function, "__code__", None), "co_filename", "")
-            is_known = file.startswith((TORCH_SOURCE, _OWN_SOURCE)) and is_importable(function)
+            is_known = file.startswith((TORCH_SOURCE, OWN_SOURCE)) and is_importable(function)
             is_known = is_known and not torch_private.calls_users_code(function)
     if not is_known:
         raise Uncacheable(f"it calls {name}")

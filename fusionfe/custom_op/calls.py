@@ -54,7 +54,7 @@ def call_definition(
     wanted = None if device is None else as_device(device)
     if not torch_private.is_tracing() and not any(map(needs_dispatcher, inputs)):
         return _run(program, inputs, form, wanted)
-    if differentiable:
+    if differentiable or any(isinstance(x, Tensor) and torch_private.is_transform_wrapper(x) for x in inputs):
         refuse_transforms(inputs)
     is_sharded = any(map(sharded.is_dtensor, inputs))
     has_layouts = not is_sharded and not any(isinstance(x, Tensor) and has_unknown_size(x) for x in inputs)

@@ -10,5 +10,5 @@ __all__ = ["call_definition"]
 torch.compiler.allow_in_graph(call_definition)
 # Recording and compiling are plain Python, of which Dynamo would trace hundreds of frames for no graph.
 torch_private.keep_dynamo_out_of(
-    [f"fusionfe.{name}" for name in ("records", "fusion", "executor", "ir", "reference", "explain")]
+    [f"fusionfe.{name}" for name in ("records", "executor", "ir", "reference", "explain")]
 )

@@ -39,7 +39,8 @@ def results_of(source: Program, form: Form, inputs: Sequence[Any]) -> list[Tenso
         tensors = [x.detach() for x in tensors]
     key = tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
     if torch_private.is_tracing():
-        return _OnMesh(op_program(source, form), key, tensors[0].device, mesh)(tensors)
+        with torch_private.without_autocast():
+            return _OnMesh(op_program(source, form), key, tensors[0].device, mesh)(tensors)
     function = _function(source, form, key, repr(key), tensors[0].device, mesh)  # 0.0 and -0.0 differ.
     return list(function(tensors, "forward"))
 

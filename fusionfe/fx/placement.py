@@ -49,6 +49,7 @@ _DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 # 8-bit floats have no arithmetic in torch, so they are only converted and moved.
 _FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 _MOVES = {"aten._to_copy", "aten.clone", "aten.copy", "aten.copy_", "prims.convert_element_type"}
+_ALLOCATIONS = {"aten.empty", "aten.empty_permuted", "aten.empty_strided"}
 _WRITES = {"aten.copy_", "prims.copy_to"}
 _SIZE_QUERIES = {"aten.sym_size", "aten.sym_numel", "aten.sym_stride", "aten.sym_storage_offset"}
 _PRODUCTS = {f"aten.{name}" for name in "mm bmm addmm baddbmm addbmm addmv _int_mm".split()}  # noqa: SIM905
@@ -131,6 +132,8 @@ class Placement:
             return Place.NUMBER, None
         if has_effects(node):
             return Place.OUTSIDE, _NO_RULE
+        if _is_buffer_for_a_call(node):
+            return Place.OUTSIDE, None
         rule = rule_for(node.target)
         if (rule and rule.is_view) or is_view(node.target):
             return Place.VIEW if self._is_fusable_view(node) else Place.OUTSIDE, None
@@ -278,6 +281,15 @@ def is_write(node: Node) -> bool:
 def has_effects(node: Node) -> bool:
     """Whether its front end marked it as an op that may do more than its schema says."""
     return bool(node.meta.get("has_effects"))
+
+
+def _is_buffer_for_a_call(node: Node) -> bool:
+    """An `empty` that goes first to a call which writes. A definition would spend a kernel on zeroing it."""
+    if op_name(node) not in _ALLOCATIONS or not node.users:
+        return False
+    first = min(node.users)
+    is_op = torch_private.is_op_overload(first.target)
+    return is_op and torch_private.mutates_arguments(first.target) and not is_write(first)
 
 
 def _operands(node: Node) -> list[Any]:

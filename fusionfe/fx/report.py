@@ -18,6 +18,7 @@ from fusionfe.explain import Report, explain_outlines, markup, words
 from fusionfe.options import DEFAULT, CompilerOptions
 
 TORCH_SOURCE = os.path.dirname(torch.__file__) + os.sep
+OWN_SOURCE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 SOURCE_PATH = re.compile(r'(?<=File ")[^"]*')  # in a traceback
 
 
@@ -148,13 +149,12 @@ class SourceLine(str):
 
 
 def source_line(node: Node) -> str:
-    """The innermost line of the traced program that is not torch's, or "" if there is none."""
+    """The innermost line of the traced program that is not torch's or ours, or "" if there is none."""
     return _innermost(node.stack_trace or "")
 
 
 @functools.lru_cache(maxsize=1024)
 def _innermost(stack_trace: str) -> str:
     frames = [line.strip() for line in stack_trace.splitlines()]
-    return SourceLine(
-        next((x for x in reversed(frames) if x.startswith('File "') and TORCH_SOURCE not in x), "")
-    )
+    users = (x for x in reversed(frames) if TORCH_SOURCE not in x and OWN_SOURCE not in x)
+    return SourceLine(next((x for x in users if x.startswith('File "')), ""))

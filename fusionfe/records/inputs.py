@@ -77,7 +77,9 @@ class NeedsDispatcher(RuntimeError):
 
 def needs_dispatcher(x: Any) -> bool:
     """Whether only a torch op can take it: a fake or meta tensor, or a wrapper such as DTensor."""
-    return isinstance(x, torch.Tensor) and (x.is_meta or torch_private.has_python_dispatch(x))
+    return isinstance(x, torch.Tensor) and (
+        x.is_meta or torch_private.has_python_dispatch(x) or torch_private.is_transform_wrapper(x)
+    )
 
 
 def check_inputs(

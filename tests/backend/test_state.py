@@ -269,6 +269,9 @@ _region = torch.compiler.nested_compile_region(lambda x: DoublesInPlace.apply(x)
     "fn", [lambda x: DoublesInPlace.apply(x).t(), _with_a_writing_hook, lambda x: _region(x)]
 )
 def test_a_write_to_the_incoming_gradient_reaches_all_who_hold_it(device, fn, compiled):
+    if fn is _with_a_writing_hook and torch.__version__ < "2.11":
+        pytest.skip("Dynamo cannot trace the hook")
+
     def gradients(fn):
         x, grad = torch.ones(2, 2, device=device, requires_grad=True), torch.ones(2, 2, device=device)
         (x.cos() + fn(x)).backward(grad)  # The sum hands one tensor to both sides.

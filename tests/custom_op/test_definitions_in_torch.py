@@ -105,6 +105,7 @@ def test_training_under_fullgraph_with_changing_sizes(device, compiler):
     assert compiler != "fusionfe" or kernels(graphs, "forward") == kernels(graphs, "backward") == 1
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="on the CPU, Inductor takes half a minute")
 def test_inductor_trains_through_it_and_updates_in_place():
     module, fd = Scaled(), define(step)
 
@@ -112,7 +113,8 @@ def test_inductor_trains_through_it_and_updates_in_place():
         return module(x), fd.execute([*state, 0.1])[0]
 
     run = torch.compile(both, fullgraph=True, dynamic=True)
-    x, ours = torch.randn(5, 7, requires_grad=True), [torch.randn(7, 5).T for _ in range(3)]
+    x = torch.randn(5, 7, device="cuda", requires_grad=True)
+    ours = [torch.randn(7, 5, device="cuda").T for _ in range(3)]
     theirs = copy.deepcopy(ours)
     got, want = run(x, *ours), both(x, *theirs)
     assert_close((got, ours), (want, theirs))
@@ -127,11 +129,7 @@ def test_updates_with_a_rate_that_changes(device, compiler):
         fd.execute(args)  # Its result is unused, and it must run all the same.
 
     run = torch.compile(update, backend=counter, fullgraph=True)
-    ours = [
-        torch.nn.Parameter(torch.randn(4, 6, device=device)),
-        *torch.randn(2, 4, 6, device=device).unbind(),
-    ]
-    ours = [ours[0], ours[1].clone(), ours[2].clone()]
+    ours = [torch.randn(4, 6, device=device, requires_grad=not i) for i in range(3)]
     theirs, version = copy.deepcopy(ours), ours[0]._version
     with reports() as graphs:
         for rate in 0.1, 0.2, 0.3, 0.4, 0.5:
@@ -277,6 +275,37 @@ def test_a_bad_input_names_the_declaration(compiled):
     fd = define(normalise)
     with pytest.raises(RuntimeError, match=rf"of rank 2.*\s*.*define_tensor\(\) at .*{Path(__file__).name}"):
         compiled(lambda x: fd.execute([x]))(torch.ones(3))
+
+
+def test_a_partial_write_is_one_call_on_the_callers_tensor(compiled):
+    fd, cache = define(write_row), torch.zeros(5, 3)
+    with reports() as graphs:
+        compiled(lambda *args: fd.execute([*args, 1]))(cache, torch.ones(3), torch.ones(5, 3))
+    (call,) = graphs[0].left_to_aten
+    assert call.op == "fusionfe.execute_" and Path(__file__).name in call.line and not graphs[0].fused
+    assert cache.sum(1).tolist() == [0, 3, 0, 0, 0]
+
+
+def test_an_update_fuses_with_its_neighbours(compiled):
+    fd = define(step)
+    with reports() as graphs:
+        compiled(lambda a, b, c: fd.execute([a, b, c.sin(), 0.1]))(*(torch.randn(30, 400) for _ in range(3)))
+    assert kernels(graphs) == 1 and not graphs[0].left_to_aten
+
+
+def test_inside_subgraphs_and_on_rows_that_depend_on_data(compiled):
+    module, x = Scaled(), torch.randn(6, 5, requires_grad=True)
+    region = torch.compiler.nested_compile_region(lambda x: module(x))
+    run = compiled(lambda x: module(region(x)[x[:, 0] > 0]))
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        got = gradient(run, x)
+    assert_close(got, gradient(lambda x: scaled(scaled(x)[x[:, 0] > 0]), x), atol=1e-4, rtol=1e-4)
+
+
+def test_vmap_is_refused():
+    fd = define(normalise)
+    with pytest.raises(NotImplementedError, match=r"torch\.func transform"):
+        torch.vmap(lambda x: fd.execute([x])[0])(torch.ones(2, 3, 4))
 
 
 def test_make_traced_fuses_it(device):
