@@ -117,10 +117,10 @@ def _errors(cases: Sequence[Json]) -> list[str]:
 
 def text(results: Json) -> str:
     """What matters most comes last, where a terminal leaves it in view."""
-    main, second, third = split(results)
+    main, second, third, ordering = split(results)
     lines = []
-    for cases in filter(None, (second, third, main)):
-        lines += _text_table(cases, with_targets=cases is not second)
+    for cases in filter(None, (second, ordering, third, main)):
+        lines += _text_table(cases, with_targets=cases is main or cases is third)
     lines += [
         f"Microseconds. {setting(results)}.",
         "flr: floor over our time. gain: best peer's time over ours. +n: library calls. "
@@ -169,7 +169,7 @@ def _markdown_table(cases: Sequence[Json], with_targets: bool) -> list[str]:
 
 
 def markdown(results: Json) -> str:
-    main, second, third = split(results)
+    main, second, third, ordering = split(results)
     lines = [
         f"Device time in microseconds: {setting(results)}. Gain is the best peer's time over fusionfe's.",
         "",
@@ -180,6 +180,8 @@ def markdown(results: Json) -> str:
         lines += ["### Second set", "", *_markdown_table(second, False)]
     if third:
         lines += ["### Third set", "", *_markdown_table(third, True)]
+    if ordering:
+        lines += ["### Ordering set", "", *_markdown_table(ordering, False)]
     lines += ["| Criterion | Result | |", "|---|---|---|"]
     lines += [f"| {v.criterion} | {v.state} | {v.detail} |" for v in judge(results)]
     return "\n".join(lines) + "\n"

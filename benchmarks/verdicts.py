@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from .implementations import OURS, PEERS
 from .measure import Json
-from .workloads import MAIN, SECOND, THIRD
+from .workloads import MAIN, ORDERING, SECOND, THIRD
 
 MEAN_OF_FLOOR = 0.85
 BEHIND_BEST_PEER = 1.03
 MEAN_SPEEDUP = 1.2
 CLIFF_RATIO, CLIFF_SLACK_US = 1.15, 1.0
+ORDERING_RATIO = 1.05
 # The peers that the second set is judged against.
 CLIFF_PEERS = ("eager", "inductor")
 
@@ -25,8 +26,11 @@ class Verdict:
 
 
 def split(results: Json) -> list[list[Json]]:
-    """The cases of the main set, of the second and of the third."""
-    return [[c for c in results["cases"] if _set_of(c) == name] for name in ("main", "second", "third")]
+    """The cases of the main set, of the second, of the third and of the ordering set."""
+    return [
+        [c for c in results["cases"] if _set_of(c) == name]
+        for name in ("main", "second", "third", "ordering")
+    ]
 
 
 def _set_of(case: Json) -> str:
@@ -77,6 +81,8 @@ def behind_peer(case: Json) -> bool:
     ours, best = time_us(case, OURS), best_us(case, PEERS if strict else CLIFF_PEERS)
     if ours is None or best is None:
         return False
+    if _set_of(case) == "ordering":
+        return ours > best * ORDERING_RATIO + 1
     return ours > (best * BEHIND_BEST_PEER if strict else best * CLIFF_RATIO + CLIFF_SLACK_US)
 
 
@@ -90,7 +96,7 @@ def _launches_too_often(case: Json) -> bool:
 
 
 def judge(results: Json) -> list[Verdict]:
-    main, second, third = split(results)
+    main, second, third, ordering = split(results)
     verdicts = []
     if main:
         mean = geometric_mean(of_floor(case, OURS) for case in main) or 0
@@ -125,6 +131,9 @@ def judge(results: Json) -> list[Verdict]:
         ]
     if third:
         verdicts.append(_each("third: each row meets its target", third, len(THIRD), (), misses_target))
+    if ordering:
+        criterion = f"ordering: none over {ORDERING_RATIO}x the faster of eager and Inductor + 1 us"
+        verdicts.append(_each(criterion, ordering, len(ORDERING), CLIFF_PEERS, behind_peer))
     return verdicts
 
 

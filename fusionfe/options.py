@@ -37,6 +37,7 @@ class Options:
 class CompilerOptions(Options):
     """What is passed down through the stages. Tests and the tuning sweep set the fields that users cannot."""
 
+    deterministic: bool = False  # as `torch.use_deterministic_algorithms` has set it
     planned_for: Target | None = None  # in place of the GPU that runs the kernels
     verify: bool = field(default_factory=lambda: os.environ.get("FUSIONFE_VERIFY") == "1")
     force: Callable[[Any, Any], Any] | None = None
@@ -60,7 +61,10 @@ class CompilerOptions(Options):
     def resolved(self, target: Target) -> CompilerOptions:
         """With nothing left open, for a call that would run on `target` now."""
         shared = has_peers() if self.shared_gpu is None else self.shared_gpu
-        return dataclasses.replace(self, shared_gpu=shared, planned_for=self.planned_for or target)
+        deterministic = self.deterministic or torch.are_deterministic_algorithms_enabled()
+        return dataclasses.replace(
+            self, shared_gpu=shared, deterministic=deterministic, planned_for=self.planned_for or target
+        )
 
 
 DEFAULT = CompilerOptions()

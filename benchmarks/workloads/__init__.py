@@ -8,6 +8,7 @@ import torch
 from . import channel_norms, row_norms, simple, softmax
 from .base import DropoutWorkload, Workload
 from .functions import TorchFunction
+from .ordering import ORDERING
 from .third import THIRD
 
 __all__ = ["MAIN", "SECOND", "SETS", "THIRD", "DropoutWorkload", "TorchFunction", "Workload", "select"]
@@ -105,7 +106,7 @@ SECOND: list[Workload] = [
     simple.SumMiddle((4096, 3, 1024)),
 ]
 
-SETS = {"main": MAIN, "second": SECOND, "third": THIRD, "all": MAIN + SECOND + THIRD}
+SETS = {"main": MAIN, "second": SECOND, "third": THIRD, "ordering": ORDERING, "all": MAIN + SECOND + THIRD}
 
 
 def select(filters: Sequence[str] = (), which: str = "all") -> list[Workload]:

@@ -84,7 +84,7 @@ class _Pickler(pickle.Pickler):
         match value:
             case Launch():
                 return _LoadedLaunch, (value.kernel, value.operands, value.blocks)
-            case Call():
+            case Call(record=Record()):
                 return _call, (
                     _Position(self._positions[id(value.record)]),
                     value.name,

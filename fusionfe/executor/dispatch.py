@@ -39,6 +39,7 @@ from fusionfe.options import DEFAULT, CompilerOptions
 from fusionfe.records.inputs import NeedsDispatcher, check_inputs, needs_dispatcher, outlines
 from fusionfe.records.layout import with_strides
 from fusionfe.records.program import Program
+from fusionfe.records.table import TAGGED, Tag
 from fusionfe.reference.evaluator import run_reference
 from fusionfe.torch_private import is_zero_tensor, plain_tensors
 
@@ -75,7 +76,7 @@ class _Variant(NamedTuple):
     overlaps: Overlaps
     loaded: Loaded
     bind: Bind
-    runs_anywhere: bool  # on its device: it is planned for all of that, and is right on any share of it
+    runs_anywhere: bool  # on its device: on any share of that, and whether or not torch must be deterministic
 
 
 @dataclass(slots=True)
@@ -277,6 +278,7 @@ class Executor:
                 raise internal_error(error, self.program, inputs, device, self.history) from error
             raise
         runs_anywhere = not executable.needs_residency and runtime.current_target() == runtime.target
+        runs_anywhere &= not any(record.op in TAGGED[Tag.SCATTER] for record in self.program.records)
         self._variants = [
             *self._variants[1 - _MOST_VARIANTS :],
             _Variant(kind, overlaps, loaded, bind, runs_anywhere),

@@ -10,7 +10,7 @@ from fusionfe.executor.codegen import Launch
 from fusionfe.executor.segment.hazards import reads
 from fusionfe.executor.segment.merge import memory_of
 from fusionfe.ir.expr import walk
-from fusionfe.ir.graph import Call, CallerMemory, Graph, Write
+from fusionfe.ir.graph import Call, CallerMemory, Graph, Initial, Write
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.nest import Nest
 from fusionfe.options import CompilerOptions
@@ -18,9 +18,11 @@ from fusionfe.options import CompilerOptions
 
 def _pairs(nest: Nest, smallest: int) -> Iterator[tuple[Buffer, Buffer]]:
     """Operands and results such that an element is read only by the thread that then writes it."""
-    for store in () if nest.reductions else nest.stores:
+    for store in nest.stores if nest.is_elementwise else ():
         result = store.buffer
-        if result.nbytes < smallest or isinstance(result, CallerMemory) or len(store.axes) < len(nest.axes):
+        if store.mask or isinstance(result, CallerMemory | Initial):
+            continue
+        if result.nbytes < smallest or len(store.axes) < len(nest.axes):
             continue
         # Pointers are `__restrict__`, so only its dependence on a load keeps the store after that load.
         unordered = set(nest.loads).difference(walk([store.value]))

@@ -13,7 +13,9 @@ from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.pieces import pieces_of
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.search import geometries
-from fusionfe.ir.nest import HorizontalFusion, Nest
+from fusionfe.ir.expr import literal
+from fusionfe.ir.index import Axis, at
+from fusionfe.ir.nest import HorizontalFusion, Nest, Store
 from fusionfe.ir.verify import verify_nest
 from fusionfe.options import CompilerOptions
 
@@ -21,9 +23,13 @@ _TOLERATED_SPILL = 64  # bytes; sin and cos alone need a small stack frame
 
 
 def launches_of(geometry: Geometry) -> list[Launch]:
-    """The kernel, and then those that finish its deferred reductions."""
+    """The kernel, after one that clears its workspace and before those that finish its reductions."""
     partials = partials_of(geometry)
     launches = [generate([geometry], partials)]
+    if zeroed := launches[0].function.zeroed:
+        axis = Axis(zeroed.layout.numel)
+        fill = Nest((axis,), (Store(zeroed, at(axis), literal(0, zeroed.dtype)),))
+        launches[:0] = next(candidates(fill, geometry.options))
     for combine, buffers in partials.items():
         launches += next(candidates(finishing_nest(geometry, combine, buffers), geometry.options))
     return launches

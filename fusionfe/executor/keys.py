@@ -34,10 +34,10 @@ Fits = Callable[[Any, Any, Any], bool]
 """Takes a call's inputs, backend and device, unchecked. It may say no when it could have said yes."""
 
 
-def surroundings() -> tuple[int | None, int | None, bool]:
-    """The current GPU, its stream's share of the SMs, and whether other ranks exist. This starts nothing."""
+def surroundings() -> tuple[int | None, int | None, bool, bool]:
+    """The current GPU, its stream's share of the SMs, and what decides the options. This starts nothing."""
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    return gpu, green_sms(gpu), has_peers()
+    return gpu, green_sms(gpu), has_peers(), torch.are_deterministic_algorithms_enabled()
 
 
 class Keys:

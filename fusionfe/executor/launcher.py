@@ -299,7 +299,11 @@ class _ExecutableWriter:
         work = step.work
         operands, results = (work.arguments, work.results) if isinstance(work, Call) else (work.operands, ())
         texts = [self.operand(operand) for operand in operands]
-        product = product_with_out(work.record) if isinstance(work, Call) and self.writer.has_run else None
+        product = (
+            product_with_out(work.record)
+            if isinstance(work, Call) and work.record and self.writer.has_run
+            else None
+        )
         if product and self.reuse(result := results[0]):
             (function, count), out = product, self.view(View(result, result.layout))
             self.lines.append(f"{self.constant(function)}({', '.join(texts[:count])}, out={out})")

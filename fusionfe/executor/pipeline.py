@@ -37,7 +37,7 @@ def _segmented(
 ) -> tuple[Graph, list[Segment]]:
     if options.verify:
         verify(program)
-    graph = lower(program, signature.arguments, signature.number)
+    graph = lower(program, signature.arguments, signature.number, options)
     if options.verify:
         verify_graph(graph)
     return graph, segment(graph, options)

@@ -6,7 +6,7 @@ from fusionfe.executor.segment import Segment
 from fusionfe.executor.segment.hazards import reads, writes
 from fusionfe.executor.signature import write_targets
 from fusionfe.ir.dag import post_order
-from fusionfe.ir.graph import Call, Graph, Node, Read, Reduce, Stored, Write
+from fusionfe.ir.graph import Along, Call, Graph, Node, Read, Reduce, Stored, Write
 from fusionfe.records.program import Program
 from fusionfe.records.table import VIEWS
 
@@ -39,7 +39,7 @@ def segments_of_records(program: Program, graph: Graph, segments: Sequence[Segme
             things = [targets[position]]
         elif record.op == "segment_set":
             things = [node.buffer for node in nodes if isinstance(node, Read)]
-        elif reductions := [node for node in new if isinstance(node, Reduce)]:
+        elif reductions := [node for node in new if isinstance(node, Reduce | Along)]:
             things = [*reductions]  # Whoever reads a variance may be the one to divide it by the count.
         found.append(tuple(sorted({number for thing in things for number in homes.get(thing, ())})))
     return found

@@ -30,8 +30,8 @@ _FOR_ANY_SIZE = """
 """
 # ATen's own kernels beat these decompositions, or they lead only to other ops without a rule.
 _NEVER = """
-    _euclidean_dist _scaled_dot_product_flash_attention_for_cpu baddbmm col2im embedding_dense_backward
-    im2col index_add index_copy index_fill isin max_unpool2d max_unpool3d unfold_backward
+    _euclidean_dist _scaled_dot_product_flash_attention_for_cpu baddbmm col2im im2col isin
+    max_unpool2d max_unpool3d unfold_backward
 """
 # These have rules, but the partitioner knows only what they decompose to as views.
 _ALWAYS = {"aten.detach.default", "aten._unsafe_view.default", "aten.transpose.int"}

@@ -52,6 +52,10 @@ class Recorder:
                 self._sizes.setdefault(torch_private.expression(size), (handle, dim))
         return Value(self, handle, shape, like.dtype)
 
+    def is_input(self, x: Value) -> bool:
+        """Or a view of one."""
+        return self.definition.fusion.recorder.producer(x.base.handle).op == "define_tensor"
+
     def scalar_input(self, source: Any, dtype: torch.dtype) -> Any:
         self.sources.append(source)
         kind = torch.float64 if dtype.is_floating_point else dtype if dtype == torch.bool else torch.int64

@@ -12,7 +12,7 @@ import torch
 from fusionfe.ir.dag import Interned, post_order
 from fusionfe.ir.index import Axis, Index, Loaded
 from fusionfe.ir.layout import Buffer
-from fusionfe.ir.sizes import Size
+from fusionfe.ir.sizes import Size, value_of
 from fusionfe.records.dtypes import Number, convert_number
 
 Mask = tuple[Index, ...]
@@ -31,6 +31,7 @@ class Expr(metaclass=Interned):
     def __post_init__(self) -> None:
         operands = self.arguments
         axes: frozenset[Axis] = frozenset()
+        bound = self.bound
         if indices := self.indices:
             atoms = [atom for index in indices for atom in index.atoms()]
             operands += tuple(atom.value for atom in atoms if isinstance(atom, Loaded))
@@ -38,7 +39,12 @@ class Expr(metaclass=Interned):
         for operand in operands:
             if not (more := operand.axes) <= axes:
                 axes = more if axes <= more else axes | more
-        self.__dict__.update(operands=operands, axes=axes - self.over if isinstance(self, Reduced) else axes)
+        self.__dict__.update(operands=operands, axes=axes - bound if bound else axes)
+
+    @property
+    def bound(self) -> frozenset[Axis] | None:
+        """The axes that it runs over, and so does not vary with."""
+        return None
 
     @property
     def arguments(self) -> tuple[Expr, ...]:
@@ -167,6 +173,10 @@ class Reduced(Expr):
     over: frozenset[Axis]
 
     @property
+    def bound(self) -> frozenset[Axis]:
+        return self.over
+
+    @property
     def arguments(self) -> tuple[Expr, ...]:
         return self.inputs
 
@@ -187,6 +197,88 @@ class Field(Expr):
 
     def rebuild(self, rename: Rename, move: Move) -> Expr:
         return Field(self.dtype, rename(self.state), self.name)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Folded(Expr):
+    """A reduction of `value` over the first `count` points of an axis of its own, which no nest has."""
+
+    kind: str
+    value: Expr
+    axis: Axis
+    count: Expr
+
+    @property
+    def bound(self) -> frozenset[Axis]:
+        return frozenset([self.axis])
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return self.value, self.count
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return Folded(self.dtype, self.kind, rename(self.value), self.axis, rename(self.count))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Placeholder(Expr):
+    """In a scan's combining function: one of the values of the earlier or the later element."""
+
+    is_later: bool
+    number: int
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """How a sort orders (value, index) pairs, of which the first `count` are wanted."""
+
+    descending: bool
+    count: Size
+    has_small_indices: bool  # under 2^15
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowOp(Expr):
+    """A scan or a sort, which gives each `position` of a row results that depend on the others' inputs.
+
+    `how` is the scan's combining function, with an expression for each input, or the sort's order.
+    """
+
+    inputs: tuple[Expr, ...]
+    position: Index
+    how: tuple[Expr, ...] | Ranking
+
+    @property
+    def along(self) -> tuple[Axis, ...]:
+        """Outermost first."""
+        terms = self.position.terms
+        return tuple(sorted((a for a in terms if isinstance(a, Axis)), key=lambda a: -value_of(terms[a])))
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return self.inputs
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.position,)
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return RowOp(self.dtype, tuple(map(rename, self.inputs)), move(self.position), self.how)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowResult(Expr):
+    """What a `RowOp` has made of one of its inputs."""
+
+    state: Expr
+    number: int
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return (self.state,)
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        return RowResult(self.dtype, rename(self.state), self.number)
 
 
 _operands = attrgetter("operands")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fusionfe.ir.dag import Interned
-from fusionfe.ir.expr import Expr, Mask
+from fusionfe.ir.expr import Expr, Mask, Ranking
 from fusionfe.ir.index import Index, Loaded
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import Shape
@@ -86,8 +86,61 @@ class Reduce(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Along(Node):
+    """A scan or a sort along `dim`, as a `RowOp` is. Only a `Part` reads it, named by a number."""
+
+    inputs: tuple[Node, ...]
+    dim: int
+    how: tuple[Expr, ...] | Ranking
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.inputs
+
+
+class Ranges(NamedTuple):
+    """The rows `order[j]` of `source`, or with no order the rows `j`, for ranges of `j`."""
+
+    source: Node
+    order: Node | None
+    bounds: tuple[Node, ...]  # vectors: each range's start and end, and then perhaps those of a gap in it
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Segments(Node):
+    """Row `n` reduces the rows in the `n`th range of each term."""
+
+    kind: str
+    terms: tuple[Ranges, ...]
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return tuple(x for term in self.terms for x in (term.source, term.order, *term.bounds) if x)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Node):
+    """`base`, with each element of `source` for which `keep` holds put where `index` says along `dim`.
+
+    Those three have one shape. Without a base, it is the source of a `Write` that updates in place.
+    """
+
+    base: Node | None
+    dim: int
+    index: Node
+    source: Node
+    keep: Node | None
+    combine: str | None  # the kind of reduction that joins a value with what is there; None replaces that
+    is_atomic: bool
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return tuple(filter(None, (self.base, self.index, self.source, self.keep)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Part(Node):
-    """One field of a reduction's state."""
+    """One field of a reduction's state, or one result of a scan or a sort."""
 
     state: Node
     name: str
@@ -133,6 +186,13 @@ class Stored(Buffer):
     sealed: bool = False
 
 
+@dataclass(eq=False)
+class Initial(Buffer):
+    """The memory of `target`, with the contents that a scatter then updates."""
+
+    target: Buffer
+
+
 @dataclass(frozen=True)
 class View:
     buffer: Buffer
@@ -147,7 +207,7 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # views, sizes, parameters and plain numbers
     results: tuple[Buffer, ...]
-    record: Record  # from which `function` is made
+    record: Record | None = None  # from which `function` is made, unless that is one of this package's
 
     @property
     def views(self) -> list[View]:

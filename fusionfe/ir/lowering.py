@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from fusionfe.ir import nodes
+from fusionfe.ir import nodes, scans, scatters, sorts  # noqa: F401 (They register their lowerings.)
 from fusionfe.ir.expr import Parameter
-from fusionfe.ir.graph import Argument, Call, Formula, Graph, Node, View
-from fusionfe.ir.index import Loaded, at
+from fusionfe.ir.graph import Argument, Call, Formula, Graph, Node, Read, View
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.limits import check_limits
 from fusionfe.ir.memory import Memory, Value, fresh
 from fusionfe.ir.nodes import apply, cast, constant, own_index
-from fusionfe.ir.op_lowerings import Site, lower_record
-from fusionfe.ir.sizes import Shape, product, same_shape
+from fusionfe.ir.op_lowerings import OP_LOWERINGS, Site, lower_record
+from fusionfe.ir.sizes import Shape, same_shape
 from fusionfe.ir.views import VIEW_LOWERINGS, common_order, expanded, reduced_order
+from fusionfe.options import CompilerOptions
 from fusionfe.records.calls import library_function
 from fusionfe.records.dtypes import Category, category
 from fusionfe.records.inputs import input_behind
@@ -26,16 +26,16 @@ from fusionfe.records.program import Const, Operand, Program, Record, Ref, refs_
 from fusionfe.records.shapes import Shapes
 from fusionfe.records.table import LIBRARY, OPS, REDUCTIONS, VIEWS, Tag, argument
 
-_SCATTERS = ("scatter", "index_put_accumulate")
-
 NumberOf = Callable[[int, bool], Any]
 """Gives the value of a scalar input, from its slot and whether it is declared as an integer."""
 
 
-def lower(program: Program, arguments: Sequence[Argument | None], number: NumberOf) -> Graph:
+def lower(
+    program: Program, arguments: Sequence[Argument | None], number: NumberOf, options: CompilerOptions
+) -> Graph:
     """`arguments` has None for inputs passed by value, and one object for inputs that are one tensor."""
     check_limits(program)
-    return _Lowering(program, arguments, number).run()
+    return _Lowering(program, arguments, number, options).run()
 
 
 def _passed(slot: int, dtype: torch.dtype) -> Node:
@@ -60,8 +60,14 @@ def _with_kept_dims(node: Node, dims: Sequence[int], shape: Shape) -> Node:
 
 
 class _Lowering:
-    def __init__(self, program: Program, arguments: Sequence[Argument | None], number: NumberOf) -> None:
-        self.program, self.arguments = program, arguments
+    def __init__(
+        self,
+        program: Program,
+        arguments: Sequence[Argument | None],
+        number: NumberOf,
+        options: CompilerOptions,
+    ) -> None:
+        self.program, self.arguments, self.options = program, arguments, options
         self.shapes = Shapes(
             program,
             lambda slot: getattr(arguments[slot], "layout", Layout((), ())).shape,
@@ -71,6 +77,7 @@ class _Lowering:
         self.values: dict[Ref, Value] = {}
         self.inputs: dict[Argument, Value] = {}
         self.draws = 0
+        self._called: dict[tuple[Any, ...], list[Node]] = {}
 
     def run(self) -> Graph:
         contents: dict[Ref, Node | Buffer] = {}
@@ -139,7 +146,7 @@ class _Lowering:
             sizes = (nodes.size_value(self.shapes.value(result)) for result in record.results)
             return [fresh(size, torch.int64, Layout((), ())) for size in sizes]
         if op in LIBRARY:
-            return self._call(record)
+            return self._generated(record) or self._call(record)
         if op in VIEWS and isinstance(args[0], Const):  # a `set` of a constant
             return [fresh(self.node(args[0]), record.types[0].dtype, Layout((), ()))]
         if op in VIEWS:
@@ -186,10 +193,35 @@ class _Lowering:
         copy = fresh(self.memory.read(value), value.storage.dtype, Layout.dense(value.shape, layout.order))
         return copy.through(Layout.dense(shape, layout.order))
 
+    def _generated(self, record: Record) -> list[Value]:
+        if record.op not in OP_LOWERINGS:
+            return []
+        results = lower_record(Site(record, self.shapes.of(record.results[0]), self))
+        return [
+            fresh(cast(x, t.dtype), t.dtype, Layout.dense(x.shape)) for x, t in zip(results, record.types)
+        ]
+
+    def is_expanded(self, operand: Operand, dim: int) -> bool:
+        return not isinstance(operand, Ref) or self.values[operand].layout.strides[dim] == 0
+
+    def call(
+        self, function: Callable[..., Any], operands: Sequence[Node], like: Sequence[Node]
+    ) -> list[Node]:
+        if (key := (function, *operands)) not in self._called:
+            views = tuple(map(self._in_memory, operands))
+            results = tuple(Buffer(x.dtype, Layout.dense(x.shape)) for x in like)
+            self.memory.effects[Call(function.__name__, function, views, results)] = None
+            self._called[key] = [Read(x.dtype, x.layout.shape, x, x.layout) for x in results]
+        return self._called[key]
+
+    def _in_memory(self, x: Node) -> View:
+        if isinstance(x, Read) and x.layout == Layout.dense(x.shape):
+            return View(x.buffer, x.layout)
+        return self.memory.expose(fresh(x, x.dtype, Layout.dense(x.shape)))
+
     def _call(self, record: Record) -> list[Value]:
         operands = list(dict.fromkeys(refs_in(record.args)))
-        checked = {record.args[1]: self._checked_index(record)} if record.op in _SCATTERS else {}
-        arguments = tuple(checked.get(ref) or self._call_argument(ref) for ref in operands)
+        arguments = tuple(map(self._call_argument, operands))
         function = library_function(self.program, record, operands)
         layouts = [Layout.dense(self.shapes.of(result)) for result in record.results]
         if record.op == "aten":
@@ -199,18 +231,6 @@ class _Lowering:
         name = str(record.args[0]) if record.op == "aten" else record.op
         self.memory.effects[Call(name, function, arguments, results, record)] = None
         return [fresh(result, result.dtype, result.layout) for result in results]
-
-    def _checked_index(self, record: Record) -> View:
-        """A scatter's index, clamped and reported like a gather's. ATen would assert on the device."""
-        index, dtype = self.node(record.args[1]), self.program.type_of(record.args[1]).dtype
-        size = self.shapes.of(record.args[0])[argument(record, "dim") if record.op == "scatter" else 0]
-        if size == 0 and product(index.shape) != 0:
-            raise RuntimeError("every index is out of range for a dim that is empty")
-        least = 0 if record.op == "scatter" else -size
-        shifted = apply("sub", cast(index, torch.int64), nodes.size_value(least))
-        valid = nodes.position((size - least,), own_index((size - least,))[0] + least)
-        clamped = nodes.reindex(valid, index.shape, [at(Loaded(shifted, size - least))])
-        return self.memory.expose(fresh(cast(clamped, dtype), dtype, Layout.dense(index.shape)))
 
     def _call_argument(self, ref: Ref) -> Any:
         type = self.program.type_of(ref)

@@ -10,7 +10,8 @@ import torch
 
 from fusionfe.ir import nodes
 from fusionfe.ir.dag import post_order
-from fusionfe.ir.graph import Argument, Call, Node, Read, Stored, View, Write
+from fusionfe.ir.graph import Argument, Call, Node, Read, Reindex, Scatter, Stored, View, Write
+from fusionfe.ir.index import dimensions, offset
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import Shape, Size, value_of
 from fusionfe.records.layout import overlaps_itself
@@ -75,7 +76,8 @@ class Memory:
         if isinstance(contents, Argument) and contents.region in self._regions:
             write = self._regions[contents.region].write
             covers = write.layout.numel == storage.layout.span == write.layout.span
-            if write.slot == contents.slot and (covers or write.layout.matches(value.layout)):
+            is_known = write.slot == contents.slot and not _is_in_place(write.source)
+            if is_known and (covers or write.layout.matches(value.layout)):
                 return nodes.viewed(write.source, write.layout, value.layout)
         # Otherwise the write, if there is one, finishes first, and this reads the memory again.
         return Read(storage.dtype, value.shape, self._buffer(storage, contents), value.layout)
@@ -95,9 +97,12 @@ class Memory:
             storage.contents = nodes.overwritten(old, storage.layout, layout, source)
             return
         previous = None
+        if update := self._as_update(dest, source):
+            layout, source = update
         if region := self._regions.get(contents.region):
             previous = region.write
-            if not region.arguments and previous.slot == contents.slot and previous.layout.matches(layout):
+            replaces = not update and previous.slot == contents.slot and previous.layout.matches(layout)
+            if replaces and not region.arguments:
                 del self.effects[previous]  # Nothing has read it from memory, and nothing of it is left.
                 previous = previous.after
         write = Write(
@@ -105,6 +110,23 @@ class Memory:
         )
         self.effects[write] = None
         self._regions[contents.region] = _Region(write)
+
+    def _as_update(self, dest: Value, source: Node) -> tuple[Layout, Scatter] | None:
+        """If the source is a scatter into these very elements as they are now: how to make that in place."""
+        index = nodes.own_index(source.shape)
+        while isinstance(source, Reindex) and not source.mask and not source.gathered:
+            here = dict(zip(dimensions(source.shape), index))
+            index, source = tuple(i.substitute(here) for i in source.index), source.source
+        if not isinstance(source, Scatter) or not isinstance(base := source.base, Read):
+            return None
+        own, theirs = dest.layout, base.layout
+        place = offset(nodes.own_index(own.shape), own.strides, own.offset)
+        if place != offset(index, theirs.strides, theirs.offset) or own.numel != theirs.numel:
+            return None
+        if self.read(dest.through(theirs)) is not base:
+            return None
+        update = source.dim, source.index, source.source, source.keep, source.combine, source.is_atomic
+        return theirs, Scatter(source.dtype, source.shape, None, *update)
 
     def seal(self, node: Node, layout: Layout) -> Node:
         """The same values, which a kernel must store before another reads them."""
@@ -163,6 +185,10 @@ class Memory:
                 read.update(node.buffer for node in below if isinstance(node, Read))
             needed.append(effect)
         return tuple(reversed(needed))
+
+
+def _is_in_place(node: Node) -> bool:
+    return isinstance(node, Scatter) and node.base is None
 
 
 def _before_cut(storage: Storage) -> Node:

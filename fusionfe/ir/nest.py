@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusionfe.ir.expr import Expr, Load, Mask, Op, Reduced, rewrite, walk
-from fusionfe.ir.index import Axis, Index, Loaded
+from fusionfe.ir.expr import Expr, Folded, Load, Mask, Op, Reduced, RowOp, rewrite, walk
+from fusionfe.ir.index import ZERO, Axis, Index, Loaded
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import value_of
 from fusionfe.records.table import OPS
@@ -27,6 +27,9 @@ class Store:
     offset: Index
     value: Expr
     mask: Mask = ()
+    combine: str | None = None  # the kind of reduction that joins the value with what is there
+    is_atomic: bool = False
+    entry: Index = ZERO  # Numbers a scatter's values: two of them count twice, even if all else is equal.
 
     @cached_property
     def address(self) -> Load:
@@ -35,7 +38,9 @@ class Store:
 
     @property
     def axes(self) -> frozenset[Axis]:
-        return self.address.axes
+        if not self.entry.terms:
+            return self.address.axes
+        return self.address.axes.union(atom for atom in self.entry.atoms() if isinstance(atom, Axis))
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -105,6 +110,18 @@ class Nest:
     def reductions(self) -> list[Reduced]:
         return [e for e in self.exprs if isinstance(e, Reduced)]
 
+    @cached_property
+    def row_ops(self) -> list[RowOp]:
+        return [e for e in self.exprs if isinstance(e, RowOp)]
+
+    @cached_property
+    def folds(self) -> list[Folded]:
+        return [e for e in self.exprs if isinstance(e, Folded)]
+
+    @property
+    def is_elementwise(self) -> bool:
+        return not (self.reductions or self.row_ops or self.folds)
+
     @property
     def accesses(self) -> list[Access]:
         return [*self.loads, *self.stores]
@@ -112,7 +129,9 @@ class Nest:
     @cached_property
     def order(self) -> tuple[Axis, ...]:
         """A scattered store costs more than a load, and far more than one that goes through a tile."""
-        return memory_order(self.axes, self.accesses, store_weight=1.5 if self.reductions else 32)
+        return memory_order(
+            self.axes, self.accesses, store_weight=1.5 if self.reductions or self.row_ops else 32
+        )
 
     @cached_property
     def reads(self) -> dict[Buffer, int]:
@@ -160,7 +179,16 @@ class Nest:
             return index.substitute(mapping, lambda atom: Loaded(new[atom.value], atom.extent))
 
         stores = (
-            Store(s.buffer, move(s.offset), new[s.value], tuple(map(move, s.mask))) for s in self.stores
+            Store(
+                s.buffer,
+                move(s.offset),
+                new[s.value],
+                tuple(map(move, s.mask)),
+                s.combine,
+                s.is_atomic,
+                move(s.entry),
+            )
+            for s in self.stores
         )
         return Nest(tuple(axes), tuple(stores))
 

@@ -16,6 +16,7 @@ from fusionfe.ir.index import ZERO, Index, Loaded, at
 from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
 from fusionfe.ir.propagation import as_index
 from fusionfe.ir.sizes import Shape, product
+from fusionfe.options import CompilerOptions
 from fusionfe.records.dtypes import compute_dtype, real_dtype
 from fusionfe.records.elementwise import ELEMENTWISE, dtypes_of
 from fusionfe.records.program import Const, Operand, Program, Record, Ref, SizeEntry
@@ -29,9 +30,18 @@ class Scope(Protocol):
 
     program: Program
     shapes: Shapes
+    options: CompilerOptions
     draws: int  # the random ops so far that take their seed from torch's generator
 
     def node(self, operand: Operand, shape: Shape | None = None) -> Node: ...
+
+    def is_expanded(self, operand: Operand, dim: int) -> bool:
+        """Whether the operand is known to be the same all along a dim."""
+
+    def call(
+        self, function: Callable[..., Any], operands: Sequence[Node], like: Sequence[Node]
+    ) -> list[Node]:
+        """The results of a function of this package that calls ATen. They are row-major, and `like` those."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,10 @@ class Site:
 
 
 OpLowering = Callable[..., Node | Sequence[Node]]
-"""Takes a `Site` and the record's args. Gives a node for each result; a reduction's lack the reduced dims."""
+"""Takes a `Site` and the record's args. Gives a node for each result; a reduction's lack the reduced dims.
+
+That of an op with the tag LIBRARY may give none, and then its reference is called.
+"""
 
 OP_LOWERINGS: dict[str, OpLowering] = {}
 
@@ -158,7 +171,7 @@ def _iota(site: Site, _: Any, start: Operand, step: Operand, dtype: Any) -> Node
     return cast(result, site.dtype)
 
 
-def _as_expr(scalar: Node) -> Expr:
+def as_expr(scalar: Node) -> Expr:
     done: dict[Node, Expr] = {}
     for node in post_order([scalar], lambda node: node.operands):
         if isinstance(node, Map):
@@ -172,7 +185,7 @@ def _as_expr(scalar: Node) -> Expr:
 def _standard_values(site: Site, seed: Operand | None, offset: Operand | None) -> Node:
     state: list[Expr]
     if seed is not None and offset is not None:
-        state = [_as_expr(cast(site.node(operand), torch.uint64)) for operand in (seed, offset)]
+        state = [as_expr(cast(site.node(operand), torch.uint64)) for operand in (seed, offset)]
     else:
         first, ordinal = GeneratorState(torch.uint64, "offset"), literal(site.scope.draws, torch.uint64)
         state = [GeneratorState(torch.uint64, "seed"), Op(torch.uint64, "add", (first, ordinal))]

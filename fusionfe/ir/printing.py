@@ -104,6 +104,13 @@ class Names:
                 return f"{e.kind}({', '.join(map(self.value, e.inputs))}) over ({over})"
             case expr.Field():
                 return f"{self.value(e.state)}.{e.name}"
+            case expr.RowOp():
+                inputs = ", ".join(map(self.value, e.inputs))
+                return f"{self.row_op(e.how)}({inputs}) along {self.index(e.position)}"
+            case expr.RowResult():
+                return f"{self.value(e.state)}.{e.number}"
+            case expr.Folded():
+                return f"{e.kind}({self.value(e.value)}) over {self.axis(e.axis)} < {self.value(e.count)}"
             case expr.Position():
                 return self.index(e.index)
             case expr.Holds():
@@ -116,9 +123,15 @@ class Names:
                 return f"generator.{e.field}"
         return self.value(e)
 
+    def row_op(self, how: tuple[Expr, ...] | expr.Ranking) -> str:
+        if isinstance(how, expr.Ranking):
+            return f"{'largest' if how.descending else 'least'}<{how.count}>"
+        return f"scan<{', '.join(dict.fromkeys(e.name for e in expr.walk(how) if isinstance(e, expr.Op)))}>"
+
     def store(self, store: Store) -> str:
         target = f"{self.buffer(store.buffer)}[{self.index(store.offset)}]"
-        return f"{target} = {self.value(store.value)}{self.where(store.mask)}"
+        sign = f"{'atomic ' * store.is_atomic}{store.combine or ''}="
+        return f"{target} {sign} {self.value(store.value)}{self.where(store.mask)}"
 
     def view(self, view: graph.View) -> str:
         whole = view.layout == view.buffer.layout
@@ -136,6 +149,11 @@ def format_nest(nest: Nest, names: Names) -> str:
     values = (e for e in nest.exprs if not isinstance(e, expr.Literal))
     lines = [*(f"{names.value(e)} = {names.expression(e)}" for e in values), *map(names.store, nest.stores)]
     return "\n  ".join([f"for {loops}:" if loops else "once:", *lines])
+
+
+def _ranges(term: graph.Ranges, names: Names) -> str:
+    places = ":".join(map(names.value, term.bounds))
+    return f"{names.value(term.source)}[{f'{names.value(term.order)}[{places}]' if term.order else places}]"
 
 
 def _node(node: graph.Node, names: Names) -> str:
@@ -156,6 +174,17 @@ def _node(node: graph.Node, names: Names) -> str:
             return f"{names.value(node.source)}[{index}]{names.where(node.mask)}{otherwise}"
         case graph.Reduce():
             return f"{node.kind}({', '.join(map(names.value, node.inputs))}) over dims {list(node.dims)}"
+        case graph.Along():
+            return (
+                f"{names.row_op(node.how)}({', '.join(map(names.value, node.inputs))}) along dim {node.dim}"
+            )
+        case graph.Segments():
+            return f"{node.kind}({', '.join(_ranges(term, names) for term in node.terms)})"
+        case graph.Scatter():
+            base = names.value(node.base) if node.base else "in place"
+            target = f"{base}[dim {node.dim} at {names.value(node.index)}]"
+            keep = f" if {names.value(node.keep)}" if node.keep else ""
+            return f"{target} {node.combine or ''}= {names.value(node.source)}{keep}"
     assert isinstance(node, graph.Part)
     return f"{names.value(node.state)}.{node.name}"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusionfe.ir import graph
 from fusionfe.ir.dag import post_order
-from fusionfe.ir.expr import Field, Load, Reduced
+from fusionfe.ir.expr import Field, Load, Reduced, RowOp, RowResult
 from fusionfe.ir.index import Axis, Index, dimensions
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import Nest
@@ -35,7 +35,8 @@ def _verify_node(node: graph.Node) -> None:
     shape, kind = _values(node.shape), type(node).__name__
     for operand in node.operands:
         require(
-            isinstance(operand, graph.Reduce) == isinstance(node, graph.Part), "only a Part reads a Reduce"
+            isinstance(operand, graph.Reduce | graph.Along) == isinstance(node, graph.Part),
+            "only a Part reads a Reduce",
         )
     match node:
         case graph.Read():
@@ -48,6 +49,16 @@ def _verify_node(node: graph.Node) -> None:
         case graph.Reindex():
             require(len(node.index) == len(node.source.shape), "a Reindex needs an index for each dim")
             require(_own_axes(node, (*node.index, *node.mask)), f"a {kind} uses axes that are not its own")
+        case graph.Along():
+            require(
+                all(_values(x.shape) == shape for x in node.inputs), "a scan or a sort needs equal shapes"
+            )
+        case graph.Segments():
+            require(
+                shape[1:] == _values(node.terms[0].source.shape)[1:], "segments keep all dims but the first"
+            )
+        case graph.Scatter():
+            require(_values(node.index.shape) == _values(node.source.shape), "each value needs an index")
         case graph.Reduce():
             kept = [size for dim, size in enumerate(_values(node.inputs[0].shape)) if dim not in node.dims]
             require(shape == kept, "a Reduce must have the dims that it keeps")
@@ -87,8 +98,9 @@ def verify_nest(nest: Nest) -> None:
     """Only its own axes appear, and each store's value is one for its element."""
     axes = set(nest.axes)
     require(len(axes) == len(nest.axes), "a nest has an axis twice")
+    bound = {fold.axis for fold in nest.folds}
     for e in nest.exprs:
-        require(e.axes <= axes, "a value varies with an axis that its nest lacks")
+        require(e.axes - bound <= axes, "a value varies with an axis that its nest lacks")
         require(
             not isinstance(e, Reduced) or e.over <= axes, "a reduction is over an axis that its nest lacks"
         )
@@ -97,9 +109,13 @@ def verify_nest(nest: Nest) -> None:
         )
         for operand in e.operands:
             require(isinstance(operand, Reduced) == isinstance(e, Field), "only a Field reads a reduction")
+            require(isinstance(operand, RowOp) == isinstance(e, RowResult), "only a RowResult reads a RowOp")
     for store in nest.stores:
         require(store.axes <= axes, "a store varies with an axis that its nest lacks")
         require(store.value.axes <= store.axes, "several values are stored to one element")
-        require(store.value.dtype == store.buffer.dtype, "a store has another dtype than its buffer")
+        is_wider = store.combine and not store.is_atomic
+        require(
+            is_wider or store.value.dtype == store.buffer.dtype, "a store has another dtype than its buffer"
+        )
     written = {store.buffer for store in nest.stores}
     require(written.isdisjoint(nest.reads), "a nest loads what it stores itself")

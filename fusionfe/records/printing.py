@@ -1,6 +1,7 @@
 """Prints a program as the Python function that records it again."""
 
 import math
+from textwrap import indent
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def format_program(program: Program, name: str = "nvfuser_fusion", printer: "Pri
     lines = [printer.statement(record) for record in program.calls] or ["pass"]
     if any(record.op == "aten" for record in program.records):
         lines.insert(0, "import torch")
-    return f"def {name}(fd : FusionDefinition) -> None :\n" + "".join(f"    {line}\n" for line in lines)
+    return f"def {name}(fd : FusionDefinition) -> None :\n" + indent("\n".join(lines), "    ") + "\n"
 
 
 def format_number(value: Number) -> str:
@@ -34,6 +35,19 @@ class Printer:
         self._counts = {"tv": 0, "s": 0}
 
     def statement(self, record: Record) -> str:
+        functions = [self._function(arg) for arg in record.args if isinstance(arg, Program)]
+        return "\n".join([*functions, self._assignment(record)])
+
+    def _function(self, program: Program) -> str:
+        """The combining function of a scan."""
+        outer, count = self.names, len(program.outputs)
+        self.names = {r.results[0]: f"{'ab'[n // count]}[{n % count}]" for n, r in enumerate(program.inputs)}
+        lines = [self._assignment(record) for record in program.records[2 * count :] if record.results]
+        lines.append(f"return {self._text(program.outputs)}")
+        self.names = outer
+        return "def combine(a, b):\n" + indent("\n".join(lines), "    ")
+
+    def _assignment(self, record: Record) -> str:
         call = self._call(record)
         for result, type in zip(record.results, record.types):
             self.names[result] = self._new_name(result, type.is_tensor)
@@ -43,7 +57,7 @@ class Printer:
         if record.op == "aten":
             kept = iter(names)
             names = [next(kept) if entry else "_" for entry in record.args[3]]
-        is_list = record.op in ("aten", "shape")
+        is_list = record.op in ("aten", "shape", "associative_scan")
         return f"{', '.join(names)}{',' if is_list and len(names) == 1 else ''} = {call}"
 
     def _new_name(self, result: Ref, is_tensor: bool) -> str:
@@ -84,6 +98,8 @@ class Printer:
             return f"fd.define_scalar({self._text(arg.value)}, dtype={arg.type.data_type})"
         if isinstance(arg, tuple):
             return f"[{', '.join(map(self._text, arg))}]"
+        if isinstance(arg, Program):
+            return "combine"
         if isinstance(arg, (float, complex)):
             return format_number(arg)
         if isinstance(arg, torch.device):

@@ -50,6 +50,8 @@ def _calls_of(program: Program) -> list[Any]:
         if isinstance(arg, Const):
             parts = [arg.value.real, arg.value.imag] if isinstance(arg.value, complex) else [arg.value]
             return {"constant": parts, "dtype": arg.type.data_type.name}
+        if isinstance(arg, Program):
+            return {"program": _calls_of(arg)}
         if isinstance(arg, DataType):
             return {"dtype": arg.name}
         if isinstance(arg, complex):
@@ -77,6 +79,9 @@ def record_calls(fd: Any, calls: Sequence[Any]) -> None:
                 return values[index]
             case {"constant": [*parts], "dtype": name}:
                 return fd.define_scalar(complex(*parts) if len(parts) > 1 else parts[0], DataType[name])
+            case {"program": inner}:
+                record_calls(scratch := Scratch(), inner)
+                return scratch._recorder.program()
             case {"dtype": name}:
                 return DataType[name]
             case {"complex": [real, imag]}:

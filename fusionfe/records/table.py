@@ -27,9 +27,10 @@ class Tag(enum.Enum):
     VIEW = "The result shares the first operand's storage, unless its strides rule that out."
     REDUCTION = "Combines the elements of `arg` along `dims`, which are sorted and never empty."
     SCAN = "Gives the running combination of the elements of `arg` along `dim`."
+    SCATTER = "Puts values where an index says. Its kernels depend on whether they must be deterministic."
     PRODUCT = "Sums products over the last dim of the first operand."
     RANDOM = "Draws from `rng_seed` and `rng_offset`, or else from torch's generator."
-    LIBRARY = "Compiled programs call the reference too, so it needs no lowering."
+    LIBRARY = "Compiled programs call the reference too, unless the op has a lowering that takes the case."
     KEEPS_ORDER = "The result lies in memory in the order of its operands, as an element-wise one does."
     STEPPED = "An error in the last place of an operand can change the result by a whole step."
 

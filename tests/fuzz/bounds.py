@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from fusionfe.records.dtypes import compute_dtype, convert_tensor
 from fusionfe.records.elementwise import ELEMENTWISE, dtypes_of, evaluate
 from fusionfe.records.program import Const
+from fusionfe.records.table import named
 from fusionfe.reference.evaluator import Evaluator
 
 _UNKNOWN = math.inf
@@ -150,8 +151,14 @@ class Bounded(Evaluator):
             case "pad":
                 return [_padded(bound, self.shapes.values(args[1]))]
             case "cumsum" if x.is_floating_point():
-                own = _ulps(_terms(x.shape[args[1]]), wide(x).abs().cumsum(args[1]), result.dtype)
-                return [bound.cumsum(args[1]) + own]
+                own = _ulps(_terms(x.shape[args[1]]), wide(x).abs().cumsum(args[1]), compute_dtype(x.dtype))
+                return [_unrounded(bound.cumsum(args[1]) + own, result)]
+            case "cummax":
+                return [bound.cummax(args[1]).values]
+            case "sort" | "topk":
+                return _ranked(x, bound, results, args[1 + (op == "topk")], is_stable=op == "sort")
+            case "scatter" | "scatter_reduce" | "index_put_accumulate":
+                return [self._scattered(record, result)]
             case "cumsum":
                 return [bound.cumsum(args[1])]
             case "matmul":
@@ -159,6 +166,23 @@ class Bounded(Evaluator):
                 a, b = wide(x).abs(), wide(y).abs()
                 return [(a + bound) @ other + bound @ b + _ulps(_terms(x.shape[-1]), a @ b, result.dtype)]
         return [bound] if op in _COPIES and not _share(x, result) else []
+
+    def _scattered(self, record, result):
+        given = named(record.op, record.args)
+        (x, bound), (source, doubt) = (
+            self._operand(record.args[0]),
+            self._operand(given.get("src", given.get("value"))),
+        )
+        index, dim = self.raw(given["index"]).long(), given.get("dim", 0)
+        index = index.view(-1, *[1] * (x.ndim - 1)).expand(source.shape) if index.ndim < x.ndim else index
+        counts = torch.zeros_like(bound).scatter_add(dim, index, torch.ones_like(doubt))
+        bound = bound.scatter_add(dim, index, doubt)
+        if record.op == "scatter":  # Any of the values for one place may win.
+            return bound.masked_fill(counts > 1, _UNKNOWN)
+        if given.get("reduce", "sum") != "sum" or not x.is_floating_point():
+            return bound
+        size = wide(x).abs().scatter_add(dim, index, wide(source).abs())
+        return _unrounded(bound + _ulps(counts, size, compute_dtype(x.dtype)), result)
 
     def _looked_up(self, op, args, shape):
         source, index = args[1::-1] if op == "embedding_fwd" else args[:2]
@@ -171,6 +195,16 @@ class Bounded(Evaluator):
         if op == "take_along_axis":
             bound = bound.expand(*shape[:dim], -1, *shape[dim + 1 :])
         return bound.gather(dim, index.long().expand(shape)) + doubt
+
+
+def _ranked(x, bound, results, dim, is_stable):
+    """An error moves no rank's value further than itself, but may change any index. So may a tie in top-k."""
+    doubt = bound.amax(dim, keepdim=True).expand(results[0].shape)
+    if is_stable:
+        return [doubt, doubt]
+    x, values = (wide(t).nan_to_num(math.inf, math.inf, -math.inf).movedim(dim, -1) for t in (x, results[0]))
+    has_ties = ((values[..., None] == x[..., None, :]).sum(-1) > 1).movedim(-1, dim)
+    return [doubt, doubt + has_ties]
 
 
 def _share(a, b):

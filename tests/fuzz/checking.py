@@ -42,6 +42,7 @@ def _options(case, target):
         return options
     rng = random.Random(case.schedules)
     options = replace(options, planned_for=_smaller(target, rng), shared_gpu=case.schedules % 7 == 1)
+    options = replace(options, deterministic=case.schedules % 5 < 2)
     if case.schedules % 8 == 1:  # Indices have 64 bits, as they do for huge tensors.
         options = replace(options, int_limit=0)
     if case.schedules % 3 == 1:  # Small tensors are treated as large ones are.
@@ -96,6 +97,10 @@ def _counted(seen, step, kernel, function):
         combines = [combine for _, combine in geometry.combines]
         features = {
             "kernels": True,
+            "scans and sorts": geometry.nest.row_ops,
+            "looking back": geometry.looks_back,
+            "segments": geometry.nest.folds,
+            "scatters": any(store.operands for store in geometry.nest.stores),
             "peeled": geometry.peel,
             "by columns": any(not combine.by_rows for combine in combines),
             "folded": any(combine.fold > 1 for combine in combines),

@@ -36,7 +36,15 @@ def random_case(rng):
     if b.chance(0.45):
         x = b.input(b.large_shape(), rng.choice([torch.float32, torch.bfloat16, None]))
         steps = [group_norm, batch_norm, norm, norm_backward, transposed_operand, reduction, loss, masked]
-        steps += [stacked_norms, transposed_result, *[nested_totals] * 2 * (x.ndim > 2)]
+        steps += [
+            scan,
+            scan,
+            ranking,
+            scatter,
+            stacked_norms,
+            transposed_result,
+            *[nested_totals] * 2 * (x.ndim > 2),
+        ]
         _keep(b, rng.choice(steps)(b, x))
     else:
         b.input(b.new_shape())
@@ -418,11 +426,62 @@ def look_up(b, x):
     return ops.index_select(x, b.input([size], dtype, shape[dim]), dim)
 
 
-@step(2, rank=1)
+@step(5, rank=1)
+def scan(b, x):
+    ops, dim, kind = b.ops, b.rng.randrange(x.ndim), b.rng.choice(["cumsum"] * 3 + ["cummax", "reversed"])
+    x = _as_float(b, x) if x.type.dtype.is_complex or b.chance(0.5) else x
+    if kind == "reversed":
+        return ops.flip(ops.cumsum(ops.flip(x, [dim]), dim), [dim])
+    return getattr(ops, kind)(x, dim)
+
+
+@step(4, rank=1)
+def ranking(b, x):
+    dim, x = (
+        b.rng.choice([x.ndim - 1, b.rng.randrange(x.ndim)]),
+        _as_float(b, x) if x.type.dtype.is_complex else x,
+    )
+    if b.chance(0.5):
+        return _attempt(b.ops.sort, x, dim, b.chance(0.5), True)
+    return _attempt(
+        b.ops.topk, x, min(b.rng.choice([1, 2, 5, 8, 20]), *b.shape(x)[dim]), dim, b.chance(0.5), True
+    )
+
+
+@step(5, rank=1)
+def scatter(b, x):
+    rng, ops, shape, dim = b.rng, b.ops, b.shape(x), b.rng.randrange(x.ndim)
+    if not min(shape[dim]) or x.type.dtype.is_complex:
+        return None
+    count = rng.choice([b.size(4), shape[dim], b.size(3 * max(shape[dim]))])
+    sizes = [*shape[:dim], count, *shape[dim + 1 :]]
+    if max(b.product(sizes)) > MOST_ELEMENTS:
+        return None
+    source, dtype = b.input(sizes, x.type.dtype), rng.choice([torch.int64, torch.int32])
+    if b.chance(0.4):
+        index = b.input(sizes, dtype, shape[dim])
+    else:
+        index = vector = b.input([count], dtype, shape[dim])
+        if dim == 0 and b.chance(0.4):
+            return ops.index_put_accumulate(x, vector, source)
+        index = ops.broadcast_in_dim(vector, source.shape(), [dim])
+    reduce = rng.choice([None, "sum", "sum", "amax", "amin"])
+    y = (
+        ops.scatter_reduce(x, dim, index, source, reduce, b.chance(0.7))
+        if reduce
+        else ops.scatter(x, index, source, dim)
+    )
+    if b.chance(0.3) and _is_writable(b, x):
+        _attempt(ops.copy_to, x, y)
+        return None
+    return y
+
+
+@step(1, rank=1)
 def library(b, x):
     x = _as_float(b, x)
-    if b.chance(0.5) or max(b.shape(x)[-1]) > 1100:
-        return b.ops.cumsum(x, b.rng.randrange(x.ndim))
+    if max(b.shape(x)[-1]) > 1100:
+        return None
     return b.ops.matmul(x, b.input([b.shape(x)[-1], b.size(16)], x.type.dtype))
 
 

@@ -10,11 +10,15 @@ from fusionfe.executor.schedule.neighbours import neighbours
 from fusionfe.executor.schedule.schedule import ALL, Grid, Infeasible, Schedule, Staging, Tiling
 
 
+def _rows(nest):
+    return [*(reduction.over for reduction in nest.reductions), *(frozenset(op.along) for op in nest.row_ops)]
+
+
 def _dimensions(nest, rng):
     """Axes that the same reductions take, now and then cut in two or out of order."""
     alike = {}
     for axis in nest.order:
-        key = tuple(axis in reduction.over for reduction in nest.reductions)
+        key = tuple(axis in axes for axes in _rows(nest))
         alike[key] = [*alike.pop(key, ()), axis]
     dims = []
     for axes in alike.values():
@@ -29,7 +33,7 @@ def _dimensions(nest, rng):
 
 def _anywhere(nest, rng):
     dims, pick = _dimensions(nest, rng), rng.choice
-    reduced = [d for d, axes in enumerate(dims) if any(r.over.issuperset(axes) for r in nest.reductions)]
+    reduced = [d for d, axes in enumerate(dims) if any(row.issuperset(axes) for row in _rows(nest))]
     swept = pick(reduced or range(len(dims)))
     tilings = []
     for d, axes in enumerate(dims):
@@ -43,7 +47,10 @@ def _anywhere(nest, rng):
     staging = Staging(
         pick([0, 0, 1, 3]), pick([0, 1, 2, ALL]), pick([1, 1, 1, 2]), rng.random() < 0.3, rng.random() < 0.3
     )
-    return Schedule(tuple(tilings), swept, pick([1, 2, 4]), staging).tiled(-1, vector=pick([1, 2, 4, 8]))
+    schedule = Schedule(tuple(tilings), swept, pick([1, 2, 4]), staging).tiled(-1, vector=pick([1, 2, 4, 8]))
+    if nest.row_ops and rng.random() < 0.3:
+        schedule = schedule.tiled(swept, grid=Grid.TILES, blocks=1, serial=schedule.batch)
+    return schedule
 
 
 def _nearby(proposed, rng):

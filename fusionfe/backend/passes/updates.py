@@ -12,6 +12,7 @@ which copies all of `x`. Each of these tensors equals a view of `x`'s memory at 
 writes that lead to its version can be made in place, and each tensor can be replaced by its view.
 """
 
+import itertools
 import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from fusionfe import torch_private
 from fusionfe.fx.editing import Before, calls
 from fusionfe.fx.placement import has_effects
 from fusionfe.fx.rules import rule_for
+from fusionfe.fx.rules.scatters import is_selection
 from fusionfe.fx.traced import (
     arguments,
     example,
@@ -50,6 +52,8 @@ _VIEW_OF_SCATTER = {
 _IN_PLACE = {
     aten.index_add.default: aten.index_add_.default,
     aten.index_copy.default: aten.index_copy_.default,
+    aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,
+    aten.index_fill.int_Tensor: aten.index_fill_.int_Tensor,
     aten.index_put.default: aten.index_put_.default,
     aten.index_reduce.default: aten.index_reduce_.default,
     aten.scatter.src: aten.scatter_.src,
@@ -58,9 +62,6 @@ _IN_PLACE = {
     aten.scatter_reduce.two: aten.scatter_reduce_.two,
 }
 _BY_OFFSET = (aten.as_strided.default, aten.as_strided_scatter.default)
-# A kernel that selects one element of each row passes over all of them. From this length ATen's scatter,
-# which touches one 32-byte sector a row, moves far less.
-_LONG_ROW = 256
 
 
 def update_in_place(graph: Graph, aliases: Collection[int], strict: bool) -> None:
@@ -157,7 +158,7 @@ class _Update:
         if may_overlap(window.fake):
             return
         if node.target in _IN_PLACE:
-            if _is_better_in_place(node, self._strict):
+            if _is_better_in_place(node):
                 self._windows[node], self._versions[node] = window, _Write(node, window, version)
             return
         part = self._view(window, _VIEW_OF_SCATTER[node.target], node.args[2:], node.kwargs)
@@ -232,7 +233,18 @@ class _Update:
             (node.args[1:], node.kwargs),
             lambda x: edit.call(aten.clone.default, x) if x in views else x,
         )
-        if node.target in _IN_PLACE:
+        if (
+            node.target in _IN_PLACE
+            and _is_fused(node)
+            and (self._strict or not _needs_copy(node, write.window.fake))
+        ):
+            # The compiler makes a scatter in place if it is written to where its base was read.
+            edit.node(
+                aten.copy_.default,
+                (base, edit.node(node.target, (base, *args), traced(node), **kwargs)),
+                write.window.fake,
+            )
+        elif node.target in _IN_PLACE:
             edit.node(_IN_PLACE[node.target], (base, *args), write.window.fake, **kwargs)
         else:
             part = edit.node(_VIEW_OF_SCATTER[node.target], (base, *args[1:]), write.window.fake, **kwargs)
@@ -257,12 +269,29 @@ def _comes_from_scatter(node: Node) -> bool:
     return _is_scatter(node)
 
 
-def _is_better_in_place(node: Node, strict: bool) -> bool:
+def _is_fused(node: Node) -> bool:
     rule, (args, kwargs) = rule_for(node.target), arguments(node)
-    if rule is None or (rule.unless and rule.unless(*args, **kwargs)):
+    return rule is not None and not (rule.unless and rule.unless(*args, **kwargs))
+
+
+def _is_better_in_place(node: Node) -> bool:
+    """Unless it passes over all elements anyway."""
+    (x, where, *rest), _ = arguments(node)
+    if not _is_fused(node):
         return True
-    is_by_row = isinstance(args[1], int) and args[0].ndim > 0
-    return not strict and is_by_row and (example(args[0].shape[args[1]]) or 0) >= _LONG_ROW
+    if node.target is aten.index_put.default:
+        return all(index is None or index.dtype != torch.bool for index in where)
+    return "scatter" not in str(node.target) or not is_selection(x.shape, where, rest[0].shape, is_input=True)
+
+
+def _needs_copy(node: Any, x: torch.Tensor) -> bool:
+    """Whether its indexed dims cannot be viewed as one."""
+    dims = (
+        [d for d, index in enumerate(node.args[1]) if index is not None]
+        if node.target is aten.index_put.default
+        else []
+    )
+    return not all(same(x.stride(a), x.stride(b) * x.shape[b]) for a, b in itertools.pairwise(dims))
 
 
 def _operands(scatter: Node) -> list[Node]:

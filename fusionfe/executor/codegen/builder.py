@@ -46,17 +46,20 @@ class Builder:
     def __init__(self) -> None:
         self.body: list[Statement] = []
         self.shared_in_use = self.shared_bytes = 0
+        self.zeroed: Buffer | None = None
         self.tickets: Size = 0  # counters in use for finding the last block of a team
 
     def emit(self, *statements: Statement) -> None:
         self.body += statements
 
     @contextmanager
-    def loop(self, axis: Axis, kind: Loop, peeling: Peeling | None = None) -> Iterator[Index]:
+    def loop(
+        self, axis: Axis, kind: Loop, peeling: Peeling | None = None, limit: Expr | None = None
+    ) -> Iterator[Index]:
         outer, self.body = self.body, []
         yield variable(axis)
         if self.body:
-            outer.append(For(axis, kind, tuple(self.body), peeling))
+            outer.append(For(axis, kind, tuple(self.body), peeling, limit))
         self.body = outer
 
     @contextmanager

@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from fusionfe.executor.codegen import kernel_ir as ir
 from fusionfe.executor.codegen.cuda_values import Operand, Values
 from fusionfe.executor.runtime.interface import Kernel
-from fusionfe.ir.expr import Expr, Load
+from fusionfe.ir.expr import Expr, Literal, Load, walk
 from fusionfe.ir.index import Axis, Index
 from fusionfe.ir.nest import Store
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 _BARRIERS = {"block": "__syncthreads", "cluster_arrive": "cluster_arrive", "cluster_wait": "cluster_wait"}
+_PRAGMAS = {ir.Loop.SERIAL: "NO_UNROLL", ir.Loop.RAGGED: "UNROLL_SOME"}
 _IS_NAME = re.compile(r"\w+(\[\w+\])?(\.m\d+\.\w+)?").fullmatch  # as short as a name for it would be
 
 
@@ -26,7 +29,7 @@ class _Renderer(Values):
         self.hints = dict(function.hinted)
         self.lines: list[str] = []
         self.structs: list[str] = []
-        self.types: dict[ir.StateType, str] = {}
+        self.types: dict[object, str] = {}
         self.variables: list[str] = []  # the names in scope
         self.depth = 1
 
@@ -77,10 +80,9 @@ class _Renderer(Values):
 
     def _for(self, loop: ir.For) -> None:
         outer = self.names.get(loop.axis, "")
-        name, pragma = self.declare(loop.axis), "NO_UNROLL" if loop.kind == ir.Loop.SERIAL else "UNROLL"
-        with self.block(
-            f"{pragma} for ({self.index_type} {name} = 0; {name} < {self.size(loop.axis.extent)}; {name}++)"
-        ):
+        name, pragma = self.declare(loop.axis), _PRAGMAS.get(loop.kind, "UNROLL")
+        end = self.name(loop.limit) if loop.limit else self.size(loop.axis.extent)
+        with self.block(f"{pragma} for ({self.index_type} {name} = 0; {name} < {end}; {name}++)"):
             self.body(loop.body)
         self.names[loop.axis] = outer
         self.variables.pop()
@@ -91,8 +93,34 @@ class _Renderer(Values):
         with self.block(f"if ({' && '.join(f'({c})' if many and '||' in c else c for c in clauses)})"):
             self.body(branch.body)
 
-    def _state_type(self, states: ir.StateType) -> str:
+    def _scan_type(self, states: ir.ScanType) -> str:
+        if states not in self.types:
+            name = self.types[states] = self.fresh("Running")
+            outer, self.lines, self.depth = (self.lines, self.depth), [], 2
+            names = dict(self.names)
+            for e in walk(states.combine):
+                if not isinstance(e, Literal):
+                    self._let(ir.Let(e))
+            self.line(f"*this = {{{', '.join(map(self.name, states.combine))}}};")
+            self.names = names
+            (self.lines, self.depth), lines = outer, self.lines
+            self.structs += [
+                f"struct alignas({max(4, *(e.dtype.itemsize for e in states.combine))}) {name} {{"
+            ]
+            self.structs += [
+                f"  {self.value_type(e.dtype)} m{n} = {{}};" for n, e in enumerate(states.combine)
+            ]
+            self.structs += [f"  DEV void merge(const {name}& later) {{", *lines, "  }", "};\n"]
+        return self.types[states]
+
+    def _state_type(self, states: ir.StateType | ir.ScanType | ir.KeyType) -> str:
         """A struct, so that its members share their shuffles and barriers."""
+        if isinstance(states, ir.KeyType):
+            return (
+                f"SortKey<{self.value_type(states.dtype)}, {str(states.descending).lower()}, {states.nbytes}>"
+            )
+        if isinstance(states, ir.ScanType):
+            return self._scan_type(states)
         if states not in self.types:
             self.headers.add("reduce.cuh")
             name = self.types[states] = self.fresh("State")
@@ -126,11 +154,18 @@ class _Renderer(Values):
     def _guarded(self, target: Load, statement: str) -> None:
         self.line(f"if ({self.condition(target.mask)}) {statement}" if target.mask else statement)
 
+    def _updater(self, kind: str, dtype: torch.dtype, is_atomic: bool) -> str:
+        self.headers.add("scatter.cuh")
+        return f"update{'_atomic' * is_atomic}<{REDUCTION_KINDS[kind].struct}<{self.value_type(dtype)}>>"
+
     def _store(self, store: Store) -> None:
         buffer, value = store.buffer, self.name(store.value)
         if not isinstance(buffer, ir.Array):
+            function, address = "store", self.address(self.pointer(buffer), store.offset)
+            if store.combine:
+                function = self._updater(store.combine, store.value.dtype, store.is_atomic)
             self._guarded(
-                store.address, f"store({self.address(self.pointer(buffer), store.offset)}, {value});"
+                store.address, f"{function}({address}, {f'{{{value}}}' if store.is_atomic else value});"
             )
             return
         if buffer.width:
@@ -142,6 +177,13 @@ class _Renderer(Values):
         value = f"pack<{self.stored_type(buffer.dtype)}>({self.names[store.values]})"
         if isinstance(buffer, ir.Array):
             self._guarded(target, f"{self.place(buffer, target.offset, store.values.length)} = {value};")
+            return
+        if store.atomic:
+            function, address = (
+                self._updater(store.atomic, buffer.dtype, True),
+                self.address(self.pointer(buffer), target.offset),
+            )
+            self._guarded(target, f"{function}({address}, {self.names[store.values]});")
             return
         hint = f"<{self.hints[buffer]}>" if buffer in self.hints else ""
         self._guarded(
@@ -176,6 +218,9 @@ class _Renderer(Values):
         inputs = (f"{{{self.name(x)}}}" if isinstance(x, Expr) else self.names[x] for x in add.inputs)
         function = "add<1>" if isinstance(add.inputs[0], Expr) else "add"
         self.line(f"{self.vector(add.states)}.m{add.member}.{function}({', '.join(inputs)});")
+
+    def _construct(self, construct: ir.Construct) -> None:
+        self.line(f"{self.vector(construct.states)} = {{{', '.join(map(self.name, construct.inputs))}}};")
 
     def _share_count(self, share: ir.ShareCount) -> None:
         first, count = f"({self._operand(share.states)})", f"m{share.member}.count"
@@ -239,6 +284,7 @@ _RENDERERS: dict[type, Callable[[_Renderer, Any], None]] = {
     ir.Commit: _Renderer._commit,
     ir.Wait: _Renderer._wait,
     ir.Accumulate: _Renderer._accumulate,
+    ir.Construct: _Renderer._construct,
     ir.ShareCount: _Renderer._share_count,
     ir.Barrier: _Renderer._barrier,
     ir.Collective: _Renderer._collective,

@@ -22,9 +22,10 @@ from fusionfe.ir.expr import (
     Mask,
     Op,
     Parameter,
+    Placeholder,
     Position,
 )
-from fusionfe.ir.graph import CallerMemory, Write
+from fusionfe.ir.graph import CallerMemory, Initial, Write
 from fusionfe.ir.index import Atom, Axis, Clamp, Div, Index, Loaded
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import Size, Sym, same, value_of
@@ -127,6 +128,7 @@ class Values:
         """Written buffers must come first, so that an input that is updated has one pointer for both uses."""
         if isinstance(buffer, Array):
             return self.names[buffer]
+        buffer = buffer.target if isinstance(buffer, Initial) else buffer
         type = f"{'' if written else 'const '}{self.stored_type(buffer.dtype)}* __restrict__"
         stem = "inout" if isinstance(buffer, Write) else "out" if written else "in"
         return self.parameter(
@@ -161,7 +163,8 @@ class Values:
         if isinstance(atom, Axis):
             return self.names[atom]
         if isinstance(atom, Loaded):
-            return self.name(atom.value)
+            is_narrower = self.index_type == "i64" and atom.value.dtype == torch.int32
+            return f"i64({self.name(atom.value)})" if is_narrower else self.name(atom.value)
         numerator = self.index(atom.of)
         if isinstance(atom, Clamp):
             return (
@@ -234,12 +237,14 @@ class Values:
             case Element():
                 return f"{self.names[e.vector]}[{self.index(e.index)}]"
             case Result():
-                return f"{self.vector(e.states)}.m{e.member}.{e.name}"
+                return f"{self.vector(e.states)}.{e.path}"
             case Load(buffer=Array() as array):
                 return self.vector(e) + ("[0]" if array.width else "")
             case Load():
                 code = f"load({self.address(self.pointer(e.buffer), e.offset)})"
                 return f"{self.condition(e.mask)} ? {code} : {type}{{}}" if e.mask else code
+            case Placeholder():
+                return f"{'later.' * e.is_later}m{e.number}"
             case Position():
                 return f"{type}({self.index(e.index)})"
             case Holds():

@@ -117,12 +117,14 @@ class _Hoister:
         return tuple(scope.finished())
 
     def _for(self, loop: For, scope: _Scope) -> None:
+        for value in used_values(loop):
+            self._provide(value, scope, len(self.scopes) - 1)
         self.variables[loop.axis] = 1 << len(self.loops)
         self.loops.append(opened := _OpenLoop(loop, len(self.scopes) - 1))
         body = self.rebuild(loop.body)
         self.loops.pop()
         scope.body += sorted(opened.moved.values(), key=lambda moved: len(moved.loops))
-        scope.body.append(For(loop.axis, loop.kind, body, loop.peeling))
+        scope.body.append(For(loop.axis, loop.kind, body, loop.peeling, loop.limit))
 
     def _varies(self, index: Index) -> int:
         loops = 0

@@ -15,7 +15,7 @@ import torch
 
 from fusionfe.executor.schedule.space import Peeling
 from fusionfe.ir.expr import Expr, Load, Mask
-from fusionfe.ir.index import Axis, Index
+from fusionfe.ir.index import Axis, Index, Loaded
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import Store
 
@@ -30,18 +30,35 @@ class StateType:
     nbytes: int  # at least
 
 
+@dataclass(frozen=True, eq=False)
+class ScanType:
+    """A struct with one member for each expression of a combining function."""
+
+    combine: tuple[Expr, ...]
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class KeyType:
+    """A value with its index, as a sort compares them."""
+
+    dtype: torch.dtype
+    descending: bool
+    nbytes: int
+
+
 @dataclass(eq=False)
 class Array(Buffer):
     """Memory on the chip, addressed by element like any buffer.
 
-    It holds reduction states, or elements as they are stored, in vectors of `width`, or else values as they
+    It holds states or keys, or elements as they are stored, in vectors of `width`, or else values as they
     are computed, which for a 16-bit dtype are not yet rounded.
     """
 
     name: str
     start: int | None = None  # its first byte in the block's shared memory; None for a thread's registers
     width: int = 0
-    states: StateType | None = None
+    states: StateType | ScanType | KeyType | None = None
     exchanged: bool = False  # Threads read what others wrote, so barriers must be placed for it.
     stays_packed: bool = False  # The compiler must not keep its elements widened, which takes more registers.
 
@@ -65,11 +82,10 @@ class Counters(Buffer):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(Expr):
-    """A field of one member of the state at `states`."""
+    """A part of the struct at `states`."""
 
     states: Load
-    member: int
-    name: str
+    path: str  # such as "m0.mean"
 
     @property
     def indices(self) -> tuple[Index, ...]:
@@ -153,6 +169,7 @@ class Define:
 class Loop(enum.Enum):
     SERIAL = "for"
     UNROLLED = "unroll"
+    RAGGED = "ragged"  # It ends at a loaded `limit`, and is unrolled a little, so that loads overlap.
     TILE = "tile"  # Unrolled, and part of a register tile: a value can wait in registers for each step.
     LANES = "lanes"  # The same, over the lanes of a vector.
 
@@ -163,6 +180,7 @@ class For:
     kind: Loop
     body: Body
     peeling: Peeling | None = None  # of the lanes
+    limit: Expr | None = None
 
 
 Condition: TypeAlias = tuple[tuple[Index, ...], ...]
@@ -188,6 +206,7 @@ class StoreVector:
 
     target: Load
     values: Array
+    atomic: str | None = None  # the kind of reduction that joins them with what is there
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,6 +237,14 @@ class Accumulate:
     states: Load
     member: int
     inputs: tuple[Expr | Array, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Construct:
+    """Makes the struct at `states` of these values."""
+
+    states: Load
+    inputs: tuple[Expr, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -265,6 +292,7 @@ Statement: TypeAlias = (
     | Commit
     | Wait
     | Accumulate
+    | Construct
     | ShareCount
     | Barrier
     | Collective
@@ -288,6 +316,7 @@ class Function:
     cluster: int = 1
     cooperative: bool = False
     hinted: tuple[tuple[Buffer, str], ...] = ()  # buffers whose vector stores have a `Hint` of types.cuh
+    zeroed: Buffer | None = None  # a workspace that must start as zeros
 
 
 def actions(body: Iterable[Statement]) -> Iterator[Statement]:
@@ -310,8 +339,12 @@ def used_values(statement: Statement) -> tuple[Expr, ...]:
             return statement.target.operands
         case Copy():
             return statement.source.operands
-        case Accumulate():
+        case Accumulate() | Construct():
             return tuple(value for value in statement.inputs if isinstance(value, Expr))
+        case Define():
+            return tuple(atom.value for atom in statement.index.terms if isinstance(atom, Loaded))
+        case For(limit=Expr() as limit):
+            return (limit,)
     return ()
 
 
@@ -342,7 +375,7 @@ def written_buffers(statement: Statement) -> list[Buffer]:
             return [statement.buffer]
         case StoreVector() | Copy():
             return [statement.target.buffer]
-        case Accumulate() | ShareCount():
+        case Accumulate() | Construct() | ShareCount():
             return [statement.states.buffer]
         case Collective():
             return [operand.buffer for operand in statement.operands if isinstance(operand, Load)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -16,6 +17,7 @@ from fusionfe.executor.codegen.frame import Meanings
 from fusionfe.executor.codegen.kernel_ir import Barrier, Commit, Define, Exit, Function, Loop, Wait
 from fusionfe.executor.codegen.precision import approximable
 from fusionfe.executor.codegen.reductions import Combiner, States
+from fusionfe.executor.codegen.row_ops import take_ticket
 from fusionfe.executor.codegen.staging import Slots, Transpose, can_copy, fill, fill_transposed, new_slot
 from fusionfe.executor.codegen.sweeps import Items, Refill, compute, placed_store
 from fusionfe.executor.codegen.thread import Thread, Tile
@@ -25,7 +27,7 @@ from fusionfe.executor.schedule.geometry import Geometry, ItemRange
 from fusionfe.executor.schedule.printing import describe
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.work import Phase, is_result
-from fusionfe.ir.expr import Expr, Field, Load, Op, Reduced, walk
+from fusionfe.ir.expr import Expr, Field, Load, Op, Ranking, Reduced, walk
 from fusionfe.ir.index import ZERO, Axis, Clamp, Div, Index, Mod, at, flatten
 from fusionfe.ir.nest import Nest, Store
 from fusionfe.ir.sizes import Size, ceil_div, product, same
@@ -229,7 +231,7 @@ class _Lowering:
             if number == 0 and space == "registers":
                 self._fetch(tile, space)
             for items in (items for items in self.items if items.range.space == space):
-                backwards = number % 2 == 1 and space == "global"
+                backwards = number % 2 == 1 and space == "global" and not self.geometry.nest.row_ops
                 items.sweep(
                     tile, phase, self.known, self.states, outgoing, backwards, refills.get(items.range)
                 )
@@ -256,10 +258,7 @@ class _Lowering:
             # Conditions that all have in common also spare the other threads the arithmetic.
             firsts = (index * -1 for index in (*self.thread.threads, *tile.tiles))
             common = [condition for condition in firsts if all(condition in store.mask for store in stores)]
-            stores = [
-                Store(s.buffer, s.offset, s.value, tuple(c for c in s.mask if c not in common))
-                for s in stores
-            ]
+            stores = [replace(s, mask=tuple(c for c in s.mask if c not in common)) for s in stores]
             with self.builder.when(*tile.active, *common):
                 compute(tile, frame, self.known, stores, {}, self._has_outer_lanes)
 
@@ -311,23 +310,29 @@ def _name(nests: Sequence[Nest]) -> str:
     ordinary = ("neg", "where", "truediv", "div", "mul", "sub", "add", "cast")
     used = [e.name for nest in nests for e in nest.exprs if isinstance(e, Op)]
     ops = [name for name in used if name not in ordinary] or [name for name in ordinary if name in used]
-    words = dict.fromkeys([*(reduction.kind for nest in nests for reduction in nest.reductions), *ops])
+    kinds = ["sort" if isinstance(e.how, Ranking) else "scan" for nest in nests for e in nest.row_ops]
+    kinds += ["segments" for nest in nests if nest.folds]
+    kinds += ["scatter" for nest in nests for store in nest.stores if store.operands]
+    words = dict.fromkeys(
+        [*kinds, *(reduction.kind for nest in nests for reduction in nest.reductions), *ops]
+    )
     return "_".join(["fused", *list(words)[:4]]) if words else "fused_copy"
 
 
 def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> Function:
     """Several geometries are a horizontal fusion: their blocks are alike, and each gets a range of them."""
     first, is_fusion = geometries[0], len(geometries) > 1
-    if is_fusion and any(g.cluster > 1 or g.cooperative or g.work.deferred for g in geometries):
+    if is_fusion and any(
+        g.cluster > 1 or g.cooperative or g.work.deferred or g.looks_back for g in geometries
+    ):
         raise Infeasible("clusters, grid barriers and second launches need the whole grid")
     wide_indices, builder = any(map(_needs_wide_indices, geometries)), Builder()
     thread, block = Axis(first.threads, "thread"), Axis(sum(g.blocks for g in geometries), "block")
     start: Size = 0
     for geometry in geometries:
         with builder.when(*[below(variable(block), start + geometry.blocks)] if is_fusion else []):
-            _Lowering(Thread(geometry, builder, thread, variable(block) - start), wide_indices).lower(
-                partials
-            )
+            number = take_ticket(geometry, builder) if geometry.looks_back else variable(block) - start
+            _Lowering(Thread(geometry, builder, thread, number), wide_indices).lower(partials)
             builder.emit(*[Exit()] if is_fusion else [])
         start = start + geometry.blocks
     if builder.shared_bytes > first.options.target.shared_per_block:
@@ -352,4 +357,5 @@ def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> 
             for store in g.work.swept_stores
             if g.schedule.store_hint != "CACHED"
         ),
+        builder.zeroed,
     )

@@ -20,7 +20,7 @@ class _Names(Names):
     def expression(self, e: Expr) -> str:
         match e:
             case ir.Result():
-                return f"{self.expression(e.states)}.{e.member}.{e.name}"
+                return f"{self.expression(e.states)}.{e.path}"
             case ir.Element():
                 return f"{self.value(e.vector)}[{self.index(e.index)}]"
             case ir.AnyLane():
@@ -33,8 +33,10 @@ class _Names(Names):
 
 def _allocation(array: ir.Array, names: _Names) -> str:
     element = dtype_name(array.dtype)
-    if array.states:
+    if isinstance(array.states, ir.StateType):
         element = f"({', '.join(kind for kind, _ in array.states.members)})"
+    elif array.states:
+        element = names.row_op(array.states.combine) if isinstance(array.states, ir.ScanType) else "key"
     space = "registers" if array.start is None else f"shared memory at {array.start}"
     return f"{names.buffer(array)}: {element}[{array.length}] in {space}"
 
@@ -49,7 +51,8 @@ def _line(statement: ir.Statement, names: _Names) -> str:
                 f"{names.axis(axis)} = {f'min({value}, {axis.extent - 1})' if statement.clamped else value}"
             )
         case ir.For():
-            return f"{statement.kind.value} {names.axis(statement.axis)} < {statement.axis.extent}:"
+            end = names.value(statement.limit) if statement.limit else statement.axis.extent
+            return f"{statement.kind.value} {names.axis(statement.axis)} < {end}:"
         case ir.If():
             clauses = [
                 " or ".join(names.condition((index,)) for index in clause) for clause in statement.condition
@@ -61,7 +64,8 @@ def _line(statement: ir.Statement, names: _Names) -> str:
             return names.store(statement)
         case ir.StoreVector(target=target, values=values):
             place = f"{names.buffer(target.buffer)}[{names.index(target.offset)} +: {values.length}]"
-            return f"{place} = {names.buffer(values)}{names.where(target.mask)}"
+            sign = f"atomic {statement.atomic}=" if statement.atomic else "="
+            return f"{place} {sign} {names.buffer(values)}{names.where(target.mask)}"
         case ir.Copy():
             verb = "copy_async" if statement.asynchronous else "copy"
             return f"{verb} {names.expression(statement.source)} to {names.expression(statement.target)}"
@@ -70,6 +74,8 @@ def _line(statement: ir.Statement, names: _Names) -> str:
         case ir.Accumulate():
             inputs = (names.value(x) if isinstance(x, Expr) else names.buffer(x) for x in statement.inputs)
             return f"{names.expression(statement.states)}.{statement.member} += {', '.join(inputs)}"
+        case ir.Construct():
+            return f"{names.expression(statement.states)} = ({', '.join(map(names.value, statement.inputs))})"
         case ir.ShareCount():
             return f"share the count of {names.expression(statement.states)}.{statement.member}"
         case ir.Barrier():

@@ -66,7 +66,7 @@ class States:
 
     def result(self, field: Field, state: Load) -> Result:
         assert isinstance(field.state, Reduced)
-        return Result(field.dtype, state, self.combine.reductions.index(field.state), field.name)
+        return Result(field.dtype, state, f"m{self.combine.reductions.index(field.state)}.{field.name}")
 
     def share_counts(self, reduction: Reduced, frame: Frame) -> list[ShareCount]:
         """That leaves one count and one reciprocal for all lanes of a running variance."""

@@ -69,7 +69,7 @@ def is_shared(slot: Load) -> bool:
     return isinstance(slot.buffer, Array) and slot.buffer.start is not None
 
 
-def sources_of(frame: Frame, slots: Mapping[Expr, Load]) -> dict[Expr, Expr]:
+def sources_of(frame: Frame, slots: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
     return dict(zip(frame.place(slots), slots.values()))
 
 

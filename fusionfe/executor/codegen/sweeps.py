@@ -7,15 +7,17 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from fusionfe.executor.codegen.builder import below, variable
+from fusionfe.executor.codegen.folds import fold_all
 from fusionfe.executor.codegen.frame import Frame
 from fusionfe.executor.codegen.kernel_ir import Commit, Loop, Wait
 from fusionfe.executor.codegen.precision import unrounded
 from fusionfe.executor.codegen.reductions import States
+from fusionfe.executor.codegen.row_ops import RowStage
 from fusionfe.executor.codegen.staging import Slots, can_copy, fill, is_shared, new_slot, saving, sources_of
 from fusionfe.executor.codegen.thread import Tile
 from fusionfe.executor.schedule.geometry import MOST_UNROLLED, ItemRange
 from fusionfe.executor.schedule.work import Phase, is_result
-from fusionfe.ir.expr import Expr, Load, Mask, Reduced, walk
+from fusionfe.ir.expr import Expr, Load, Mask, Reduced, RowOp, walk
 from fusionfe.ir.index import ZERO, Axis, Index, at
 from fusionfe.ir.nest import Store
 from fusionfe.ir.sizes import ceil_div, same
@@ -35,13 +37,14 @@ def placed_store(tile: Tile, frame: Frame, store: Store, alone: Sequence[int] = 
             once += [thread.step(d), at(frame.lane) if d == len(geometry.dims) - 1 else ZERO]
     mask = frame.mask((*store.mask, *(at(axis) * -1 for axis in lacking)))
     mask += tuple(index * -1 for index in once if index.terms)
-    return Store(store.buffer, frame.index(store.offset), unrounded(frame[store.value]), mask)
+    value = frame[store.value] if store.combine else unrounded(frame[store.value])
+    return Store(store.buffer, frame.index(store.offset), value, mask, store.combine, store.is_atomic)
 
 
 def compute(
     tile: Tile,
     frame: Frame,
-    known: Mapping[Expr, Load],
+    known: Mapping[Expr, Expr],
     stores: Sequence[Store],
     reductions: Mapping[Reduced, States],
     has_lanes: bool = True,
@@ -50,13 +53,15 @@ def compute(
     builder = tile.builder
     additions = [states.accumulate(reduction, frame) for reduction, states in reductions.items()]
     roots = [*(e for reduction in reductions for e in frame.place(reduction.inputs))]
+    roots += [root for store in stores for root in store.roots]
     with tile.register_tile():
+        sources = sources_of(frame, known)
+        if tile.geometry.nest.folds:
+            sources |= fold_all(tile, frame, roots, sources, has_lanes)
         for reduction, states in reductions.items():
             builder.emit(*states.share_counts(reduction, frame))
         with tile.lanes(frame) if has_lanes else nullcontext():
-            builder.evaluate(
-                [*roots, *(root for store in stores for root in store.roots)], sources_of(frame, known)
-            )
+            builder.evaluate(roots, sources)
             builder.emit(*additions, *stores)
 
 
@@ -101,7 +106,7 @@ class Items:
 
     def _batch(self, tile: Tile) -> int:
         count, batch = self.range.count, tile.geometry.schedule.batch
-        return min(batch, count) if isinstance(count, int) else batch
+        return min(batch, count) if isinstance(count, int) and not tile.geometry.nest.row_ops else batch
 
     @contextmanager
     def _batches(self, tile: Tile, batch: int, kind: Loop, backwards: bool = False) -> Iterator[Index]:
@@ -138,7 +143,8 @@ class Items:
         known = known | self.filled
         exprs = walk(phase.roots, lambda e: e in known or is_result(e) or not geometry.work.is_swept(e))
         fresh = [e for e in exprs if e not in known and geometry.work.is_swept(e)]
-        loads = [e for e in fresh if e in geometry.nest.large]
+        loads = [e for e in fresh if e in geometry.nest.large and e not in geometry.work.late]
+        row_ops = [RowStage(tile, e, self._batch(tile)) for e in fresh if isinstance(e, RowOp)]
         saved = {e: self.slots[e] for e in fresh if e in self.slots}
 
         count, batch = self.range.count, self._batch(tile)
@@ -146,7 +152,7 @@ class Items:
         unrolled = bool(geometry.keeps_items) or not all(map(is_shared, self.slots.values()))
         unrolled |= self.range.space == "registers"
         unrolled |= isinstance(count, int) and count <= (batch if loads else MOST_UNROLLED)
-        if unrolled and not loads and not self.in_flight:
+        if unrolled and not loads and not self.in_flight and not row_ops:
             batch = int(count)
         within = Axis(batch, "i")
         with self._batches(tile, batch, Loop.UNROLLED if unrolled else Loop.SERIAL, backwards) as number:
@@ -158,6 +164,13 @@ class Items:
                     fill(tile, frame, batched, known)
             if self.in_flight:
                 builder.emit(Wait(number * -1 + (self.in_flight - 1)))
+            at_hand: dict[Expr, Expr] = {**known, **batched}
+            for stage in row_ops:
+                stage.allocate()
+                with self._each(tile, number, batch, within):
+                    stage.take(frame, variable(within), at_hand)
+                stage.run(number)
+                at_hand |= stage.results(frame, variable(within))
             with builder.loop(within, Loop.UNROLLED):
                 item = number * batch + variable(within)
                 with tile.item(self.range, item, self._exists(item, batch)):
@@ -166,7 +179,7 @@ class Items:
                         for s in phase.stores
                     ]
                     stores += [saving(frame, e, slot) for e, slot in saved.items()]
-                    compute(tile, frame, known | batched, stores, {r: states[r] for r in phase.reductions})
+                    compute(tile, frame, at_hand, stores, {r: states[r] for r in phase.reductions})
                 if refill:
                     refill.item(self.range, item, self._exists(item, batch))
         self.in_flight = 0

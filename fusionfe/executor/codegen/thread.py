@@ -70,7 +70,9 @@ class Thread:
 
     def position(self, d: int, tile: Index, step: Index, thread: Index) -> Index:
         """In vectors. `tile` is the block's number where blocks cover the dimension together."""
-        dim = self.geometry.dims[d]
+        dim, run = self.geometry.dims[d], self.geometry.run if d == self.geometry.swept else 1
+        if run > 1:  # Such a dimension has one run to a tile, or one block.
+            return ((tile + step // run) * dim.threads + thread) * run + step % run
         if dim.tiling.grid.is_tiled:
             return (tile * dim.serial + step) * dim.threads + thread
         return (step * dim.blocks + tile) * dim.threads + thread
@@ -158,6 +160,7 @@ class Tile:
             if dim.tiling.grid.is_tiled:
                 certain -= (dim.blocks - 1) * int(dim.serial) * dim.threads
             count = certain // (dim.threads * (1 if dim.tiling.grid.is_tiled else dim.blocks))
+            count -= count % self.geometry.run
             if same(items.first + items.count, count) or (count > items.first and items.space != "global"):
                 is_all = isinstance(items.count, int) and count >= items.first + items.count
                 inside = (

@@ -19,13 +19,15 @@ from fusionfe.executor.codegen.kernel_ir import (
     Statement,
     StoreVector,
     Vector,
+    actions,
     read_buffer,
     written_buffers,
 )
 from fusionfe.executor.schedule.space import Form, form_of
 from fusionfe.ir.expr import Expr, Load
-from fusionfe.ir.index import at
+from fusionfe.ir.index import Index, at
 from fusionfe.ir.nest import Store
+from fusionfe.ir.sizes import same
 
 
 class _Lanes:
@@ -35,7 +37,7 @@ class _Lanes:
         self.inside: list[Statement] = []
         self.after: list[Statement] = []
         self.evaluated: set[Expr] = set()  # inside the loop
-        self.written = {buffer for statement in loop.body for buffer in written_buffers(statement)}
+        self.written = {buffer for statement in actions(loop.body) for buffer in written_buffers(statement)}
 
     def is_invariant(self, e: Expr) -> bool:
         """Hoisting leaves a read of the chip where it is needed, which may be inside this loop."""
@@ -55,11 +57,39 @@ class _Lanes:
         first = load.offset - self.lane
         return Vector(load.dtype, self.loop.axis, load.buffer, first, load.mask, form == Form.ALIGNED)
 
-    def collected(self, value: Expr, like: Expr) -> Array:
+    def forwards(self, access: Expr) -> tuple[Expr, Index]:
+        """With its lanes reversed if it runs backwards, as a flip's does. And where a lane then is."""
+        if not isinstance(access, Load) or not same(access.offset.terms.get(self.loop.axis, 0), -1):
+            return access, self.lane
+        mirrored = {self.loop.axis: self.lane * -1 + (self.loop.axis.extent - 1)}
+        if access.operands or any(self.loop.axis in condition.atoms() for condition in access.mask):
+            return access, self.lane
+        return Load(access.dtype, access.buffer, access.offset.substitute(mirrored), access.mask), mirrored[
+            self.loop.axis
+        ]
+
+    def take_load(self, let: Let) -> bool:
+        load, lane = self.forwards(let.evaluated)
+        if vector := self.vector(load):
+            self.before.append(Let(vector))
+            self.inside.append(Let(let.value, Element(vector.dtype, vector, lane)))
+        return vector is not None
+
+    def take_store(self, store: Store) -> bool:
+        address, lane = self.forwards(store.address)
+        assert isinstance(address, Load)
+        is_ragged = any(self.loop.axis in condition.atoms() for condition in store.mask)
+        if is_ragged or self.form(address) != Form.ALIGNED or (store.combine and not store.is_atomic):
+            return False
+        target = Load(address.dtype, address.buffer, address.offset - self.lane, address.mask)
+        self.after.append(StoreVector(target, self.collected(store.value, target, lane), store.combine))
+        return True
+
+    def collected(self, value: Expr, like: Expr, lane: Index) -> Array:
         """An array with each lane's value."""
         array = array_of("lanes", like.dtype, int(self.loop.axis.extent))
         self.before.append(Allocate(array))
-        self.inside.append(Store(array, self.lane, value))
+        self.inside.append(Store(array, lane, value))
         return array
 
     def take(self, statement: Statement) -> None:
@@ -68,22 +98,18 @@ class _Lanes:
             case Let() if self.is_invariant(statement.evaluated):
                 self.before.append(statement)
                 return
-            case Let() if vector := self.vector(statement.evaluated):
-                self.before.append(Let(vector))
-                self.inside.append(Let(statement.value, Element(vector.dtype, vector, self.lane)))
+            case Let() if self.take_load(statement):
+                pass
             case Copy() if vector := self.vector(statement.source):
                 first = element(statement.target.buffer, statement.target.offset - self.lane)
                 self.before.append(Copy(first, vector, statement.asynchronous))
-            case Store() if self.form(statement.address) == Form.ALIGNED and not any(
-                lane in condition.atoms() for condition in statement.mask
-            ):
-                target = Load(
-                    statement.buffer.dtype, statement.buffer, statement.offset - self.lane, statement.mask
-                )
-                self.after.append(StoreVector(target, self.collected(statement.value, target)))
+            case Store() if self.take_store(statement):
+                pass
             case Accumulate() if lane not in statement.states.axes:
                 arrays = (
-                    self.collected(value, value) for value in statement.inputs if isinstance(value, Expr)
+                    self.collected(value, value, self.lane)
+                    for value in statement.inputs
+                    if isinstance(value, Expr)
                 )
                 self.after.append(replace(statement, inputs=tuple(arrays)))
             case _:
@@ -102,7 +128,9 @@ def vectorise(body: Body) -> Body:
             loop = [For(statement.axis, Loop.LANES, tuple(lanes.inside))] if lanes.inside else []
             result += (*lanes.before, *loop, *lanes.after)
         elif isinstance(statement, For):
-            result.append(For(statement.axis, statement.kind, vectorise(statement.body)))
+            result.append(
+                For(statement.axis, statement.kind, vectorise(statement.body), limit=statement.limit)
+            )
         elif isinstance(statement, If):
             result.append(If(statement.condition, vectorise(statement.body)))
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusionfe.executor.codegen import kernel_ir as ir
-from fusionfe.ir.expr import Field, Literal, Load, Reduced
+from fusionfe.ir.expr import Field, Folded, Literal, Load, Reduced, RowResult
 from fusionfe.ir.index import Axis, Index
 from fusionfe.ir.nest import Store
 from fusionfe.ir.verify import require
@@ -23,7 +23,7 @@ def _indices(statement: ir.Statement) -> list[Index]:
             return list(statement.target.indices)
         case ir.Copy():
             return [*statement.target.indices, *statement.source.indices]
-        case ir.Accumulate() | ir.ShareCount():
+        case ir.Accumulate() | ir.Construct() | ir.ShareCount():
             return [statement.states.offset]
         case ir.Wait():
             return [statement.pending]
@@ -62,7 +62,8 @@ def _verify(
         match statement:
             case ir.Let():
                 require(
-                    not isinstance(statement.evaluated, Field | Reduced), "a reduction has not been lowered"
+                    not isinstance(statement.evaluated, Field | Reduced | RowResult | Folded),
+                    "a reduction has not been lowered",
                 )
                 scope.add(statement.value)
             case ir.Define():
@@ -77,14 +78,15 @@ def _verify(
             case ir.For():
                 is_constant = isinstance(statement.axis.extent, int)
                 require(
-                    is_constant or statement.kind == ir.Loop.SERIAL, "a loop of unknown length is unrolled"
+                    is_constant or statement.kind in (ir.Loop.SERIAL, ir.Loop.RAGGED),
+                    "a loop of unknown length is unrolled",
                 )
                 _verify(
                     statement.body,
                     function,
                     scope | {statement.axis},
                     by_thread - {statement.axis},
-                    is_divergent,
+                    is_divergent or statement.limit is not None,
                 )
             case ir.If():
                 _verify(statement.body, function, scope, by_thread, is_divergent or bool(axes & by_thread))

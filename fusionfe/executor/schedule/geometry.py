@@ -13,10 +13,11 @@ from typing import Literal
 
 from fusionfe.executor.runtime.interface import COUNTERS
 from fusionfe.executor.schedule.combine import Combine, Dimension, Meeting, combine_for
+from fusionfe.executor.schedule.row_ops import RowLayout, row_layout, state_bytes
 from fusionfe.executor.schedule.schedule import WARP, Grid, Infeasible, Schedule, Tiling
 from fusionfe.executor.schedule.space import Peel, Space, space_of
 from fusionfe.executor.schedule.work import Phase, narrowest_dtype, work_of
-from fusionfe.ir.expr import Expr, Load, Reduced
+from fusionfe.ir.expr import Expr, Load, Ranking, Reduced, RowOp
 from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Access, Nest, stride
 from fusionfe.ir.sizes import Size, Sym, ceil_div, exact_quotient, product, same
@@ -71,6 +72,11 @@ class Geometry:
     def __init__(self, nest: Nest, schedule: Schedule, options: CompilerOptions) -> None:
         self.nest, self.schedule, self.options = nest, schedule, options
         self._check_schedule()
+        self.run = 1
+        """So many neighbouring positions of the swept dimension are items of one thread."""
+        self.looks_back = bool(nest.row_ops) and schedule.sweep.grid.is_tiled
+        if nest.row_ops and self.row_layout.steps == 1:
+            self.run = schedule.batch
         tilings, self.swept = schedule.tilings, schedule.swept
         self.space = space_of(nest, tuple(tiling.axes for tiling in tilings))
         tiled = tuple(frozenset(tiling.axes) for tiling in tilings if tiling.grid.is_tiled)
@@ -85,6 +91,10 @@ class Geometry:
         self.combines = self._combines()
         self.ranges = self._ranges()
         self._check()
+
+    @cached_property
+    def row_layout(self) -> RowLayout:
+        return row_layout(self.nest, self.schedule)
 
     def _check_schedule(self) -> None:
         schedule, tilings = self.schedule, self.schedule.tilings
@@ -115,6 +125,7 @@ class Geometry:
             or sweep.threads < WARP
             or schedule.staging.transposed
             or has_tile
+            or self.nest.row_ops
         ):
             return None
         peel = usable_peel(self.space, sweep.vector)
@@ -131,7 +142,12 @@ class Geometry:
             tiles = ceil_div(vectors, tiling.serial * tiling.threads)
             return Dimension(tiling, vectors, tiles, tiles, tiling.serial)
         serial = ceil_div(vectors, tiling.blocks * tiling.threads)
-        if d != self.swept:
+        if d == self.swept and any(isinstance(op.how, Ranking) for op in self.nest.row_ops):
+            _refuse("a sort needs its whole row at once", serial > self.schedule.batch)
+            serial = self.schedule.batch
+        elif d == self.swept and self.nest.row_ops:
+            serial = ceil_div(vectors, tiling.threads * self.run) * self.run
+        elif d != self.swept:
             _refuse("a register tile is too large", serial > MOST_UNROLLED)
             _refuse(
                 "a block would have no work",
@@ -148,7 +164,13 @@ class Geometry:
         dims, options = self.dims, self.options
         # A reduction of broadcast operands, such as all distances between points, can outgrow any grid.
         tiled = [d for d, dim in enumerate(dims) if dim.tiling.grid == Grid.TILES and d != self.swept]
-        if self.nest.reductions and self.strided is None and tiled and self.blocks > options.most_blocks:
+        if (
+            self.nest.reductions
+            and not self.nest.row_ops
+            and self.strided is None
+            and tiled
+            and self.blocks > options.most_blocks
+        ):
             self.strided = tiled[-1]
         if self.strided is not None:
             others = bucket(product(dim.blocks for d, dim in enumerate(dims) if d != self.strided))
@@ -208,6 +230,17 @@ class Geometry:
         _refuse("a register tile is too large", self.register_tile > MOST_UNROLLED)
         _refuse(
             "a pipeline runs through shared memory", self.schedule.staging.depth > 1 and spaces != {"shared"}
+        )
+        if self.nest.row_ops:
+            staging = self.schedule.staging
+            is_plain = self.register_tile == 1 and self.strided is None and not staging.transposed
+            _refuse(
+                "a scan or a sort takes its items in order",
+                not is_plain or len(self.ranges) > 1 or "shared" in spaces,
+            )
+        _refuse(
+            "a loop of unknown length stands alone",
+            self.nest.folds and (self.nest.reductions or self.nest.row_ops),
         )
         for _, combine in self.combines:
             keeps_items = combine.reductions[0] in self.keeps_items
@@ -324,6 +357,12 @@ class Geometry:
         for access in self.transposed:
             elements = math.prod(map(self.tile_extent, range(len(self.dims))))
             total += aligned16(elements * access.buffer.dtype.itemsize)
+        for sweep in self.work.sweeps if self.nest.row_ops else ():
+            ops = (e for e in sweep.exprs if isinstance(e, RowOp))
+            total += (
+                sum(aligned16(self.row_layout.cells(op) * state_bytes(op)) for op in ops)
+                + 16 * self.looks_back
+            )
         if depth > 1:
             total += depth * self.threads * sum(load.dtype.itemsize for load in self.row_scalars)
         return total

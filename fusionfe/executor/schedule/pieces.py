@@ -50,7 +50,11 @@ def _piece(nest: Nest, axis: Axis, start: int, end: int) -> Nest:
 
 def pieces_of(nest: Nest, options: CompilerOptions) -> list[Nest]:
     """Empty unless that pays."""
-    if nest.reductions or nest.nbytes < options.launch_bytes:
+    if (
+        not nest.is_elementwise
+        or any(store.mask for store in nest.stores)
+        or nest.nbytes < options.launch_bytes
+    ):
         return []
     axis, edges = max(_edges(nest).items(), key=lambda item: len(item[1]), default=(None, set[int]()))
     if axis is None or len(edges) <= _FEWEST:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fusionfe.executor.schedule.combine import Combine
 from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.schedule import Grid
+from fusionfe.ir.expr import Ranking
 from fusionfe.ir.nest import Store
 from fusionfe.ir.printing import Names
 from fusionfe.ir.sizes import same
@@ -17,6 +18,14 @@ def describe(geometry: Geometry) -> str:
     schedule, sweep = geometry.schedule, geometry.schedule.sweep
     columns = sweep is not schedule.tilings[-1]
     vectors = f"vectors of {schedule.vector}" + (", peeled" if geometry.peel else "")
+    team = f"{sweep.threads} thread{'s' if sweep.threads > 1 else ''}"
+    if geometry.nest.row_ops:
+        work = "Sort" if any(isinstance(op.how, Ranking) for op in geometry.nest.row_ops) else "Scan"
+        team += " to a tile" if geometry.looks_back else " to a row"
+        way = "down columns" if columns else "along rows"
+        return f"{work} {way}: {team}, {vectors}, {schedule.batch} at a time."
+    if geometry.nest.folds:
+        return f"Segments: a thread loops for each result, {vectors}."
     if sweep.grid.is_tiled:
         shape = "Tiled transpose" if geometry.transposed else "Column stripes" if columns else "Element-wise"
         return f"{shape}: {vectors}, {sweep.serial} a thread."
@@ -25,7 +34,6 @@ def describe(geometry: Geometry) -> str:
         shape = "Rows and columns" if geometry.work.deferred else f"{shape}, nested"
     if geometry.transposed:
         shape += ", transposed"
-    team = f"{sweep.threads} thread{'s' if sweep.threads > 1 else ''}"
     if sweep.blocks > 1:
         whole = "a cluster" if sweep.grid == Grid.CLUSTER else "the grid"
         team += f" in each of {sweep.blocks} blocks of {whole}"

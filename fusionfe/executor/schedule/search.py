@@ -25,19 +25,22 @@ def geometries(nest: Nest, options: CompilerOptions) -> Iterator[Geometry]:
 
 
 def _proposed(nest: Nest, options: CompilerOptions) -> Iterator[Geometry]:
-    refusal: Infeasible | None = Infeasible(
-        "the rows are too wide for their column sums to stay in registers"
-    )
-    for schedule in schedules(nest, options):
-        try:
-            geometry = Geometry(nest, schedule, options)
-            refusal = None
-            yield geometry
-            # The same with twice the registers for a block, unless all these blocks must be resident.
-            if schedule.blocks_per_sm > 1 and (geometry.strided is not None or not geometry.cooperative):
-                yield Geometry(nest, replace(schedule, blocks_per_sm=schedule.blocks_per_sm // 2), options)
-        except Infeasible as error:
-            refusal = refusal and error
+    refusal: Infeasible | None = Infeasible("no schedule keeps their sums on the chip")
+    try:
+        for schedule in schedules(nest, options):
+            try:
+                geometry = Geometry(nest, schedule, options)
+                refusal = None
+                yield geometry
+                # The same with twice the registers for a block, unless all these blocks must be resident.
+                if schedule.blocks_per_sm > 1 and (geometry.strided is not None or not geometry.cooperative):
+                    yield Geometry(
+                        nest, replace(schedule, blocks_per_sm=schedule.blocks_per_sm // 2), options
+                    )
+            except Infeasible as error:
+                refusal = refusal and error
+    except Infeasible as error:  # The rules have no more to propose.
+        refusal = refusal and error
     if refusal:
         raise refusal
 
@@ -46,7 +49,7 @@ def scattered_bytes(nest: Nest, geometry: Geometry | None = None) -> int:
     """Of the accesses that walk memory in another order than the threads do, and pass through no tile."""
     if geometry and geometry.transposed:
         return 0
-    direct = (access for access in nest.accesses if nest.reductions or isinstance(access, Store))
+    direct = (access for access in nest.accesses if not nest.is_elementwise or isinstance(access, Store))
     return sum(traffic(access) for access in direct if nest.is_transposed(access))
 
 
@@ -54,7 +57,7 @@ def cost(nest: Nest, options: CompilerOptions) -> int:
     """The nest's time, counted in bytes. `Infeasible` says why it cannot be one kernel."""
     scattered, launches, partials = scattered_bytes(nest), 1, 0
     sets = len({reduction.over for reduction in nest.reductions})
-    if scattered or sets > 1 or (sets and options.shared_gpu):
+    if scattered or sets > 1 or (sets and options.shared_gpu) or nest.row_ops or nest.folds:
         geometry = next(_proposed(prepared(nest), replace(options, shared_gpu=False)))
         if geometry.cooperative and options.shared_gpu:
             raise Infeasible("one kernel would need the whole GPU at once, and the GPU is shared")

@@ -11,7 +11,7 @@ from fusionfe.ir.expr import Load
 from fusionfe.ir.index import ZERO, Axis, Index, at, unflatten
 from fusionfe.ir.layout import VECTOR_BYTES, Buffer
 from fusionfe.ir.nest import Access, Nest, Store, traffic
-from fusionfe.ir.sizes import Size, exact_quotient, product
+from fusionfe.ir.sizes import Size, exact_quotient, product, same
 
 Dims = tuple[tuple[Axis, ...], ...]
 
@@ -113,6 +113,8 @@ class Space:
         )
         if lane not in offset.atoms():
             return Form.SCALAR
+        if same(offset.terms.get(lane, 0), -1):  # The vectorising pass turns it round.
+            offset = offset.substitute({lane: at(lane) * -1 + (vector - 1)})
         first = offset - at(lane)
         whole = lane not in first.atoms() and _is_aligned(access.buffer, first, vector)
         return Form.ALIGNED if whole else Form.SCATTERED

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 
 from fusionfe.executor.schedule.schedule import Infeasible
-from fusionfe.ir.expr import DRAWS, Expr, Field, Literal, Op, Reduced, walk
+from fusionfe.ir.expr import DRAWS, Expr, Field, Folded, Literal, Op, Reduced, RowOp, RowResult, walk
 from fusionfe.ir.graph import CallerMemory, Write
 from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest, Store
@@ -132,6 +132,21 @@ class Work:
         return [phase for phase in self.phases if phase.is_sweep]
 
     @cached_property
+    def late(self) -> set[Expr]:
+        """What cannot be loaded ahead: it needs a scan, a sort or a fold, or is inside a fold."""
+        late: set[Expr] = set()
+        if self.nest.row_ops or self.nest.folds:
+            bound = {fold.axis for fold in self.nest.folds}
+            for e in self.nest.exprs:
+                if (
+                    isinstance(e, RowOp | Folded)
+                    or not late.isdisjoint(e.operands)
+                    or not bound.isdisjoint(e.axes)
+                ):
+                    late.add(e)
+        return late
+
+    @cached_property
     def persistent(self) -> list[Expr]:
         """The fewest bytes from which later sweeps get their values without reading or drawing again."""
         kept: dict[Expr, None] = {}
@@ -151,6 +166,7 @@ class Work:
                     need.update(needs.get(operand, ()))
                 if e in earlier and (
                     e in large
+                    or isinstance(e, RowResult)
                     or (isinstance(e, Op) and e.name in DRAWS)
                     or (need and not loads_only and new_bytes([e]) < new_bytes(need))
                 ):

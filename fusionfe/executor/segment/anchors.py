@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from fusionfe.ir.expr import Op, walk
-from fusionfe.ir.graph import Formula, Map, Node, Part, Read, Reduce, Reindex
+from fusionfe.ir.graph import Along, Formula, Map, Node, Part, Read, Reduce, Reindex, Scatter, Segments
 from fusionfe.ir.index import Div, Mod
 from fusionfe.ir.nest import instructions
 from fusionfe.ir.sizes import value_of
@@ -74,6 +74,8 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
     for node in reversed(nodes):
         is_free = _is_free(node)
         own = demands[node] if is_free else _Demand(1, 1)
+        if isinstance(node, Segments) and len(node.terms) == 1:
+            own = _Demand(0, 0)  # It takes what lies in the gaps of another's ranges, if there is another.
         # A gather whose source is also its index needs that at two places.
         for operand in node.operands if isinstance(node, Reindex) else dict.fromkeys(node.operands):
             demand, growth = demands[operand], 1.0
@@ -122,11 +124,11 @@ def choose_anchors(nodes: list[Node], roots: list[Node], stored: Collection[Node
         if isinstance(node, Read):
             distinct = (n for n, step in zip(node.shape, node.layout.strides) if value_of(step))
             costs[node] = _Cost({node: math.prod(map(value_of, distinct))}, {})
-        elif not isinstance(node, Part | Reduce):
+        elif not isinstance(node, Part | Reduce | Along | Segments | Scatter):
             costs[node] = _inlined_cost(node, costs)
             if _is_worth_storing(node, costs[node], demands[node], node in stored):
                 anchors.add(node)
-        if isinstance(node, Part) or node in anchors:
+        if isinstance(node, Part | Segments) or (isinstance(node, Scatter) and node.base) or node in anchors:
             anchors.add(node)
             costs[node] = _Cost({node: _numel(node)}, {})
     return anchors

@@ -47,7 +47,7 @@ def races(nest: Nest) -> list[Buffer]:
             elsewhere = set(walk([*others, *(e for e in nest.exprs if isinstance(e, Reduced))]))
         for load in nest.loads:
             if isinstance(load.buffer, Argument) and version(load.buffer) == version(write):
-                own = load.buffer.slot == write.slot and load.offset == store.offset
+                own = load.buffer.slot == write.slot and load.offset == store.offset and not store.operands
                 if not own or load in elsewhere:
                     raced.append(load.buffer)
     return raced
@@ -75,7 +75,7 @@ def protect(steps: list[Step]) -> list[list[Step]]:
         due = [b for w in writes(step) if isinstance(w, Write) for b in waiting.get(version(w), ())]
         first: list[Step] = []
         for buffer in due:
-            for load, axes in (loads := _small_loads(buffer, endangered[buffer])).items():
+            for load, axes in (loads := _small_loads(buffer, endangered[buffer], step)).items():
                 layout = Layout.dense(tuple(axis.extent for axis in axes))
                 store = Store(Buffer(buffer.dtype, layout), offset(map(at, axes), layout.strides), load)
                 parts[load] = Load(load.dtype, store.buffer, store.offset, ())
@@ -87,7 +87,7 @@ def protect(steps: list[Step]) -> list[list[Step]]:
     return result
 
 
-def _small_loads(buffer: Buffer, readers: list[Step]) -> dict[Load, tuple[Axis, ...]]:
+def _small_loads(buffer: Buffer, readers: list[Step], writer: Step) -> dict[Load, tuple[Axis, ...]]:
     """The readers' loads of the buffer with their axes, if copies of just those can and should be made."""
     nests = [step for step in readers if isinstance(step, Nest)]
     if len(nests) < len(readers) or 2 * sum(nest.reads[buffer] for nest in nests) > buffer.nbytes:
@@ -98,7 +98,9 @@ def _small_loads(buffer: Buffer, readers: list[Step]) -> dict[Load, tuple[Axis, 
         for load in nest.loads
         if load.buffer is buffer
     }
-    return {} if any(load.operands for load in loads) else loads
+    # The copies come just before the writer, when only its own indices are sure to be there.
+    has_indices = readers == [writer] and nests[0].is_elementwise
+    return {} if not has_indices and any(load.operands for load in loads) else loads
 
 
 def _reading_parts(step: Step, parts: dict[Expr, Load]) -> Step:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fusionfe.executor.segment.hazards import Step
+from fusionfe.executor.segment.merge import memory_of
 from fusionfe.ir.expr import Field, walk
 from fusionfe.ir.graph import CallerMemory
 from fusionfe.ir.layout import Buffer
@@ -16,6 +17,8 @@ _MOST_BUFFERS = 160
 
 def _is_one_sweep(nest: Nest) -> bool:
     """Then none of its blocks waits for another."""
+    if nest.row_ops:
+        return False
     reduced = frozenset().union(*(reduction.over for reduction in nest.reductions))
     if any(reduction.over != reduced for reduction in nest.reductions):
         return False
@@ -26,7 +29,7 @@ def _is_one_sweep(nest: Nest) -> bool:
 
 
 def _memory(buffer: Buffer) -> object:
-    return buffer.region if isinstance(buffer, CallerMemory) else buffer
+    return buffer.region if isinstance(buffer, CallerMemory) else memory_of(buffer)
 
 
 def _independent_runs(steps: Sequence[Step]) -> Iterator[list[Step]]:

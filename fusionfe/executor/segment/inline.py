@@ -1,5 +1,6 @@
 """Turns each anchor and each effect into a nest of its own, by inlining down to the anchors below it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,9 +8,42 @@ import torch
 
 from fusionfe.executor.segment.anchors import choose_anchors
 from fusionfe.ir.dag import post_order
-from fusionfe.ir.expr import Clamped, Expr, Field, Holds, Load, Mask, Op, Reduced, literal, rewrite, walk
-from fusionfe.ir.graph import Call, Formula, Graph, Map, Node, Part, Read, Reduce, Reindex, Stored
+from fusionfe.ir.expr import (
+    Clamped,
+    Expr,
+    Field,
+    Folded,
+    Holds,
+    Load,
+    Mask,
+    Op,
+    Position,
+    Reduced,
+    RowOp,
+    RowResult,
+    literal,
+    rewrite,
+    walk,
+)
+from fusionfe.ir.graph import (
+    Along,
+    Call,
+    Formula,
+    Graph,
+    Initial,
+    Map,
+    Node,
+    Part,
+    Ranges,
+    Read,
+    Reduce,
+    Reindex,
+    Scatter,
+    Segments,
+    Stored,
+)
 from fusionfe.ir.index import (
+    ZERO,
     Axis,
     Div,
     Index,
@@ -18,6 +52,7 @@ from fusionfe.ir.index import (
     at,
     axes_over,
     dimensions,
+    flatten,
     offset,
     open_conditions,
 )
@@ -88,8 +123,60 @@ class _Inliner:
             return Op(node.dtype, "where", (Holds(torch.bool, conditions), *(done[e] for e in branches)))
         return done[branches[0]] if branches else literal(0, node.dtype)
 
+    def segments(self, node: Segments, index: Sequence[Index]) -> Expr:
+        folds, combine = (
+            (self._folded(node.kind, term, index) for term in node.terms),
+            REDUCTION_KINDS[node.kind].combine,
+        )
+        return functools.reduce(lambda a, b: Op(node.dtype, str(combine), (a, b)), folds)
 
-def _nest(axes: list[Axis], kept: list[Axis], results: list[tuple[Expr, Buffer | Node]]) -> Nest:
+    def _folded(self, kind: str, node: Ranges, index: Sequence[Index]) -> Expr:
+        start, end, *gap = (self.element(bound, index[:1]) for bound in node.bounds)
+        length, dtype = (node.order or node.source).shape[0], start.dtype
+        axis = Axis(length, "j")
+        place: Expr
+        place, count = (
+            Op(dtype, "add", (start, Position(dtype, Index({axis: 1})))),
+            Op(dtype, "sub", (end, start)),
+        )
+        if gap:
+            width = Op(dtype, "sub", (gap[1], gap[0]))
+            is_before = Op(torch.bool, "lt", (place, gap[0]))
+            place = Op(dtype, "where", (is_before, place, Op(dtype, "add", (place, width))))
+            count = Op(dtype, "sub", (count, width))
+        if node.order:
+            place = self.element(node.order, [at(Loaded(place, length))])
+            place = place if place.dtype == dtype else Op(dtype, "cast", (place,))
+        value = self.element(node.source, [at(Loaded(place, node.source.shape[0])), *index[1:]])
+        return Folded(value.dtype, kind, value, axis, count)
+
+    def scatter(self, node: Scatter, buffer: Buffer) -> Nest:
+        """An index out of range is reported, and stores nothing."""
+        axes = axes_over(node.index.shape)
+        index, size = [at(axis) for axis in axes], node.shape[node.dim]
+        chosen, ends = self.element(node.index, index), (Position(torch.int64, ZERO + n) for n in (0, size))
+        tests: list[Expr] = [Op(torch.bool, name, (chosen, end)) for name, end in zip(("ge", "lt"), ends)]
+        tests += [self.element(node.keep, index)] if node.keep else []
+        place = [
+            *index[: node.dim],
+            at(Loaded(Clamped(torch.int64, chosen, size, ()), size)),
+            *index[node.dim + 1 :],
+        ]
+        store = Store(
+            buffer,
+            offset(place, buffer.layout.strides, buffer.layout.offset),
+            self.element(node.source, index),
+            tuple(at(Loaded(test, 2)) - 1 for test in tests),
+            node.combine,
+            node.is_atomic,
+            flatten(index, node.index.shape),
+        )
+        return _with_affine_axes(Nest(tuple(axis for axis in axes if axis.extent != 1), (store,)))
+
+
+def _nest(
+    axes: list[Axis], kept: list[Axis], results: list[tuple[Expr, Buffer | Node]], mask: Mask = ()
+) -> Nest:
     """A nest that stores each result over the `kept` axes, in its buffer or in a temporary for its node."""
     live = [axis for axis in axes if axis.extent != 1]
     stores = []
@@ -97,12 +184,17 @@ def _nest(axes: list[Axis], kept: list[Axis], results: list[tuple[Expr, Buffer |
         if isinstance(buffer, Node):
             order = memory_order(live, [e for e in walk([value]) if isinstance(e, Load)])
             dims = [kept.index(axis) for axis in order if axis in kept and axis in value.axes]
-            buffer = Stored(value.dtype, Layout.dense(tuple(axis.extent for axis in kept), dims), buffer)
+            buffer = Stored(value.dtype, Layout.dense(buffer.shape, dims), buffer)
         stores.append(
-            Store(buffer, offset(map(at, kept), buffer.layout.strides, buffer.layout.offset), value)
+            Store(buffer, offset(map(at, kept), buffer.layout.strides, buffer.layout.offset), value, mask)
         )
     used = frozenset().union(*(store.axes for store in stores))
-    nest = Nest(tuple(axis for axis in live if axis in used or axis not in kept), tuple(stores))
+    return _with_affine_axes(
+        Nest(tuple(axis for axis in live if axis in used or axis not in kept), tuple(stores))
+    )
+
+
+def _with_affine_axes(nest: Nest) -> Nest:
     while (split := _affine_split(nest)) is not None:
         nest = split
     return nest
@@ -114,7 +206,12 @@ def _affine_split(nest: Nest) -> Nest | None:
         if isinstance(atom, Div | Mod):
             for axis, c in atom.of.terms.items():
                 inner = exact_quotient(atom.by, c)
-                if not isinstance(axis, Axis) or inner is None or value_of(inner) <= 1:
+                if (
+                    axis not in nest.axes
+                    or not isinstance(axis, Axis)
+                    or inner is None
+                    or value_of(inner) <= 1
+                ):
                     continue
                 outer = exact_quotient(axis.extent, inner)
                 if outer is not None and value_of(outer) > 1:
@@ -168,6 +265,19 @@ def initial_steps(graph: Graph, options: CompilerOptions) -> list[Nest | Call]:
     totals: set[Buffer] = set()  # of reductions
 
     def add(node: Node, targets: Sequence[Buffer | Node]) -> Nest:
+        if isinstance(node, Scatter | Segments) and isinstance(
+            targets[0], Node
+        ):  # Their loads suggest no order.
+            targets = [Stored(node.dtype, Layout.dense(node.shape), node)]
+        if isinstance(node, Scatter) and node not in inliner.homes:
+            (target,) = targets
+            assert isinstance(target, Buffer)
+            if node.base:
+                add(node.base, [Initial(node.dtype, target.layout, target)])
+            steps.append(nest := inliner.scatter(node, target))
+            filled.add(target)
+            return nest
+        mask: Mask = ()
         shape = node.inputs[0].shape if isinstance(node, Reduce) else node.shape
         axes = kept = axes_over(shape)
         index = [at(axis) for axis in axes]
@@ -179,9 +289,17 @@ def initial_steps(graph: Graph, options: CompilerOptions) -> list[Nest | Call]:
                 node.dtype, node.kind, tuple(inliner.element(i, index) for i in node.inputs), over
             )
             values = [Field(part.dtype, state, part.name) for part in parts[node]]
+        elif isinstance(node, Along):
+            row = RowOp(
+                node.dtype, tuple(inliner.element(i, index) for i in node.inputs), index[node.dim], node.how
+            )
+            values = [RowResult(part.dtype, row, int(part.name)) for part in parts[node]]
+            mask = open_conditions([index[node.dim] * -1 + (parts[node][0].shape[node.dim] - 1)]) or ()
+        elif isinstance(node, Segments) and node not in inliner.homes:
+            values = [inliner.segments(node, index)]
         else:
             values = [inliner.element(node, index)]
-        nest = _nest(axes, kept, list(zip(values, targets)))
+        nest = _nest(axes, kept, list(zip(values, targets)), mask)
         steps.extend(_in_two_steps(nest, totals, options))
         totals.update(store.buffer for store in nest.stores if nest.reductions)
         filled.update(store.buffer for store in nest.stores)
@@ -194,9 +312,9 @@ def initial_steps(graph: Graph, options: CompilerOptions) -> list[Nest | Call]:
             continue
         for node in post_order([effect.source], lambda node: () if node in seen else node.operands):
             if node not in seen and (
-                isinstance(node, Reduce) or (node in anchors and node not in inliner.homes)
+                isinstance(node, Reduce | Along) or (node in anchors and node not in inliner.homes)
             ):
-                results: Sequence[Node] = parts[node] if isinstance(node, Reduce) else [node]
+                results: Sequence[Node] = parts[node] if isinstance(node, Reduce | Along) else [node]
                 nest = add(node, [stored.get(result, result) for result in results])
                 inliner.homes.update(zip(results, (store.buffer for store in nest.stores)))
             seen.add(node)

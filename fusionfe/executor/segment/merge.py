@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fusionfe.ir.expr import Expr, Load
-from fusionfe.ir.graph import CallerMemory
+from fusionfe.ir.graph import CallerMemory, Initial
 from fusionfe.ir.index import Axis, Index, at, flatten
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import Access, Nest, traffic
@@ -24,7 +24,7 @@ class _Pairing:
     left: tuple[Axis, ...]  # in the first nest alone
     right: tuple[Axis, ...]
 
-    def aligned(self, first: Index, second: Index) -> _Pairing | None:
+    def aligned(self, first: Index, second: Index, may_flip: bool = False) -> _Pairing | None:
         """A finer pairing under which the two offsets differ by a constant at most."""
         pairing = self
         while terms := (first.substitute(pairing.mapping) - second.substitute(pairing.mapping)).terms:
@@ -33,10 +33,12 @@ class _Pairing:
             if not left or not right or len(left) + len(right) < len(terms):
                 return None
             a, b = (min(side, key=lambda axis: abs(value_of(terms[axis]))) for side in (left, right))
-            if terms[a] != -terms[b]:
+            is_flipped = may_flip and terms[a] == terms[b] and a.extent == b.extent
+            if terms[a] != -terms[b] and not is_flipped:
                 return None
             if a.extent == b.extent:
-                joined = pairing._replaced(b, at(a), ())._replaced(a, at(a), ())
+                partner = at(a) * -1 + (a.extent - 1) if is_flipped else at(a)
+                joined = pairing._replaced(b, partner, ())._replaced(a, at(a), ())
                 pairing = _Pairing(joined.mapping, (*joined.common, a), joined.left, joined.right)
             elif finer := pairing._split(a, b.extent) or pairing._split(b, a.extent):
                 pairing = finer
@@ -63,6 +65,8 @@ class _Pairing:
 
 def memory_of(buffer: Buffer) -> Buffer | int:
     """Equal for buffers that have the same address."""
+    if isinstance(buffer, Initial):
+        return buffer.target
     return buffer.slot if isinstance(buffer, CallerMemory) else buffer
 
 
@@ -86,14 +90,16 @@ def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool], may_nest:
     pairing = _Pairing({}, (), first.order, second.order)
     for a, b in _links(first, second):
         if pairing.left and pairing.right:
-            pairing = pairing.aligned(a.offset, b.offset) or pairing
+            pairing = pairing.aligned(a.offset, b.offset, may_flip=bool(first.row_ops)) or pairing
     if pairing.left and pairing.right:
         rest = pairing.aligned(_flat(pairing.left), _flat(pairing.right))
         if rest is None:
             raise Refusal("they loop over different shapes")
         pairing = rest
     nests = may_nest and any(r.over == set(pairing.left) for r in first.reductions)
-    if (pairing.left and second.reductions and not nests) or (pairing.right and first.reductions):
+    if (pairing.left and not second.is_elementwise and not nests) or (
+        pairing.right and not first.is_elementwise
+    ):
         raise Refusal("a reduction would be repeated along the other's extra axes")
 
     axes = pairing.left + pairing.right + pairing.common

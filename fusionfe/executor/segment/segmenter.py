@@ -16,7 +16,7 @@ from fusionfe.executor.segment.horizontal import fused_horizontally
 from fusionfe.executor.segment.inline import initial_steps
 from fusionfe.executor.segment.merge import Refusal, memory_of, merge
 from fusionfe.executor.segment.order import Group, arrange, between, contract
-from fusionfe.ir.graph import Argument, Call, Graph, Stored, Write
+from fusionfe.ir.graph import Argument, Call, Graph, Initial, Stored, Write
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import HorizontalFusion, Nest, points, traffic
 from fusionfe.options import CompilerOptions
@@ -87,6 +87,8 @@ class _Segmenter:
                 source = buffer.after if isinstance(buffer, Argument | Write) else buffer
                 if source in makers:
                     makers[source].precede(group)
+                if isinstance(buffer, Initial):
+                    group.precede(makers[buffer.target])
         # Library calls keep their order, since some draw from torch's generator.
         for call, following in itertools.pairwise(g for g in self.groups if isinstance(g.step, Call)):
             call.precede(following)
@@ -142,6 +144,8 @@ class _Segmenter:
             raise Refusal("segment_set asks for a cut")
         if any(isinstance(x, Argument | Write) and x.after in made for x in (*b.reads, *writes(b))):
             raise Refusal("a write to an input must finish before that memory is used again")
+        if any(isinstance(buffer, Initial) and buffer.target in writes(b) for buffer in made):
+            raise Refusal("a scatter's target must be filled before it is updated")
         if not flows and 8 * common < min(a.nbytes, b.nbytes) - self.options.launch_bytes:
             raise Refusal("they share little memory")
         if not common and a.axes and len(a.loads) + len(b.loads) > _MOST_UNRELATED_LOADS:
@@ -156,7 +160,7 @@ class _Segmenter:
 
         def needed(buffer: Buffer) -> bool:
             outside = any(reader is not second for reader in self.readers.get(buffer, ()))
-            return outside or buffer in self.returned or isinstance(buffer, Write)
+            return outside or buffer in self.returned or isinstance(buffer, Write | Initial)
 
         nest = merge(a, b, needed, may_nest=self._nesting_gain(first, second) > 0)
         for small in (a, b):

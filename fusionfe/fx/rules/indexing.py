@@ -1,6 +1,5 @@
 """Ops that move elements: joins, pads, gathers, and the scatters that can be written as gathers."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +8,11 @@ import torch
 
 from fusionfe.fx.rules.table import Result, rule
 from fusionfe.fx.rules.views import slice_start
-from fusionfe.fx.traced import Number, Size, is_dense, is_static, memory_order, same, same_shape
-from fusionfe.fx.values import Operand, Value, replaced
+from fusionfe.fx.traced import Number, Size, is_dense, is_static, memory_order, same
+from fusionfe.fx.values import Value, replaced
 
 
-def _positions(x: Value, dim: int) -> Value:
+def positions(x: Value, dim: int) -> Value:
     return x.recorder.iota(x.shape[dim]).along(dim % x.ndim, x.ndim)
 
 
@@ -65,7 +64,7 @@ def _slice_scatter(
     if same(part.shape[dim], x.shape[dim]):
         return part
     start, span = slice_start(start, x.shape[dim]), part.shape[dim] * step
-    position = _positions(x, dim)
+    position = positions(x, dim)
     inside = (position >= start) & (position < start + span)
     if not same(step, 1):
         part, inside = repeat_each(part, dim, step), inside & ((position - start) % step).eq(0)
@@ -74,7 +73,7 @@ def _slice_scatter(
 
 @rule("aten.select_scatter")
 def _select_scatter(out: Result, x: Value, part: Value, dim: int, index: Size) -> Value:
-    chosen = _positions(x, dim).eq(slice_start(index, x.shape[dim]))
+    chosen = positions(x, dim).eq(slice_start(index, x.shape[dim]))
     return chosen.where(part.to(out.dtype).unsqueeze(dim % x.ndim), x)
 
 
@@ -89,7 +88,7 @@ def _diagonal_scatter(
     along, other = (dim1, dim2) if offset >= 0 else (dim2, dim1)
     line = part.to(out.dtype).pad({part.ndim - 1: (0, x.shape[along] - part.shape[-1])}).unsqueeze(part.ndim)
     order = [*(dim for dim in range(x.ndim) if dim not in (dim1, dim2)), along, other]
-    chosen = (_positions(x, dim2) - _positions(x, dim1)).eq(offset)
+    chosen = (positions(x, dim2) - positions(x, dim1)).eq(offset)
     return chosen.where(line.permute([order.index(dim) for dim in range(x.ndim)]), x)
 
 
@@ -111,29 +110,29 @@ def _replace_all(out: Result, x: Value, source: Value, size: Any, strides: Any, 
     return in_memory.reshape([x.shape[dim] for dim in order]).permute([order.index(d) for d in range(x.ndim)])
 
 
-def _is_empty(x: torch.Tensor, *_: Any, **__: Any) -> str | None:
+def is_empty(x: torch.Tensor, *_: Any, **__: Any) -> str | None:
     return "it indexes an empty tensor" if any(same(size, 0) for size in x.shape) else None
 
 
-def _vector(x: Value) -> Value:
+def as_vector(x: Value) -> Value:
     return x if x.ndim else x.reshape([1])
 
 
-@rule("aten.gather", unless=_is_empty)
+@rule("aten.gather", unless=is_empty)
 def _gather(out: Result, x: Value, dim: int, index: Value, **_: Any) -> Value:
     if any(same(size, 0) for size in out.shape):
         return out.recorder.full(out.shape, 0, out.dtype)
-    x, index = _vector(x), _vector(index).to(torch.int64)
+    x, index = as_vector(x), as_vector(index).to(torch.int64)
     return x.copied("gather", index.shape, index.handle, dim).reshape(out.shape)
 
 
-@rule("aten.index_select", unless=_is_empty)
+@rule("aten.index_select", unless=is_empty)
 def _index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
-    x = _vector(x)
+    x = as_vector(x)
     return x.take(dim % x.ndim, index).reshape(out.shape)
 
 
-@rule("aten.embedding", unless=_is_empty)
+@rule("aten.embedding", unless=is_empty)
 def _embedding(out: Result, weight: Value, index: Value, *_: Any) -> Value:
     return weight.take(0, index)
 
@@ -141,11 +140,11 @@ def _embedding(out: Result, weight: Value, index: Value, *_: Any) -> Value:
 def _has_mask(x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> str | None:
     if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         return "it indexes with a mask"
-    return _is_empty(x)
+    return is_empty(x)
 
 
-@rule("aten.index.Tensor aten._unsafe_index.Tensor", unless=_has_mask)
-def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
+def merged_index(x: Value, indices: Sequence[Value | None]) -> tuple[Value, list[int], int]:
+    """An index into the indexed dims taken as one, those dims, and where its own stand in a result."""
     given = {dim: index.to(torch.int64) for dim, index in enumerate(indices) if index is not None}
     wrapped = {dim: (index < 0).where(index + x.shape[dim], index) for dim, index in given.items()}
     dims = list(given)
@@ -155,46 +154,13 @@ def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
         valid = (wrapped[dim] >= 0) & (wrapped[dim] < x.shape[dim])
         flat = valid.where(flat * x.shape[dim] + wrapped[dim], -1)
     # The index's dims take the place of adjacent dims, and otherwise come first.
-    first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
-    others = [dim for dim in range(x.ndim) if dim not in given]
+    return flat, dims, dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+
+
+@rule("aten.index.Tensor aten._unsafe_index.Tensor", unless=_has_mask)
+def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
+    flat, dims, first = merged_index(x, indices)
+    others = [dim for dim in range(x.ndim) if dim not in dims]
     x = x.permute([*others[:first], *dims, *others[first:]])
     merged = math.prod(x.shape[first : first + len(dims)])
     return x.reshape([*x.shape[:first], merged, *x.shape[first + len(dims) :]]).take(first, flat)
-
-
-def _not_a_masked_fill(x: torch.Tensor, indices: Sequence[Any], value: torch.Tensor, *_: Any) -> str | None:
-    masks = [index for index in indices if index is not None]
-    if len(masks) == 1 and masks[0].dtype == torch.bool and value.ndim == 0:
-        return None
-    return "it scatters to indices that are known only at run time"
-
-
-@rule("aten.index_put", unless=_not_a_masked_fill)
-def _masked_fill(
-    out: Result, x: Value, indices: Sequence[Value | None], value: Value, accumulate: bool = False
-) -> Value:
-    ((first, mask),) = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    mask = mask.broadcast(x.shape, range(first, first + mask.ndim))
-    return mask.where(x + value if accumulate else value, x)
-
-
-def _not_one_a_row(x: torch.Tensor, dim: int, index: torch.Tensor, *_: Any) -> str | None:
-    if x.ndim and same_shape(index.shape, replaced(x.shape, dim, 1)):
-        return None
-    return "it scatters more than one value to a row"
-
-
-def _scatter(accumulate: bool, out: Result, x: Value, dim: int, index: Value, source: Operand) -> Value:
-    size = x.shape[dim]
-    # Looking the index up in an iota reports one that is out of range, which no position would match.
-    chosen = _positions(x, dim).eq(out.recorder.iota(size).take(0, index))
-    if isinstance(source, Value):
-        for axis, length in enumerate(index.shape):
-            source = source.narrow(axis, 0, length)
-    else:
-        source = out.recorder.full([], source, out.dtype)
-    return chosen.where(x + source if accumulate else source, x)
-
-
-rule("aten.scatter.value aten.scatter.src", unless=_not_one_a_row)(functools.partial(_scatter, False))
-rule("aten.scatter_add.default", unless=_not_one_a_row)(functools.partial(_scatter, True))

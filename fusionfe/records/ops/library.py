@@ -1,8 +1,8 @@
-"""Ops that run as calls into torch: scans, sorting, scatters, matrix products, attention and any ATen op."""
+"""Ops that run as calls into torch: matrix products, attention and any ATen op."""
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -10,33 +10,24 @@ import torch
 
 from fusionfe.records import attention
 from fusionfe.records.arguments import (
-    Method,
     check_sizes,
     constant,
-    flag,
     integer,
     plain_number,
     sequence,
-    wrap_dim,
 )
 from fusionfe.records.dtypes import (
     TORCH_DTYPES,
-    Number,
-    convert_number,
-    convert_tensor,
-    for_accumulating,
     to_data_type,
 )
-from fusionfe.records.elementwise import ELEMENTWISE
-from fusionfe.records.handles import ScalarLike, SizeLike, Tensor, Val, ValLike
-from fusionfe.records.ops.indexing import check_index, check_within
-from fusionfe.records.ops.reductions import check_ordered
-from fusionfe.records.ops.views import ViewOps, made_dim
-from fusionfe.records.program import Dim, Operand, Ref, SizeEntry, Type
+from fusionfe.records.handles import ScalarLike, SizeLike, Tensor, Val
+from fusionfe.records.ops.indexing import check_index
+from fusionfe.records.ops.ordering import OrderingOps
+from fusionfe.records.ops.views import made_dim
+from fusionfe.records.program import Dim, Ref, Type
 from fusionfe.records.promotion import broadcast_dims
-from fusionfe.records.reduction_kinds import MAX, MIN, PROD, SUM, ReductionKind
-from fusionfe.records.shapes import Shape, Shapes, check_same, like_operand, replace_dim
-from fusionfe.records.table import OPS, Tag, op
+from fusionfe.records.shapes import Shape, Shapes, check_same
+from fusionfe.records.table import Tag, op
 from fusionfe.torch_private import is_op_overload, mutates_arguments
 
 AtenResult = tuple[torch.dtype, Sequence[SizeLike], Sequence[SizeLike]] | None
@@ -51,24 +42,6 @@ def _check_one_dtype(*tensors: Tensor | None) -> None:
 
 
 # Shape rules
-
-
-def _topk_shape(shapes: Shapes, x: Ref, k: SizeEntry, dim: int, *_: Any) -> Shape:
-    count, size = shapes.value(k), shapes.of(x)[dim]
-    if count < 0 or count > size:
-        raise RuntimeError(f"k must be between 0 and the size {int(size)}, got {int(count)}")
-    return replace_dim(shapes.of(x), dim, count)
-
-
-def _scatter_shape(shapes: Shapes, x: Ref, index: Ref, source: Operand, dim: int) -> Shape:
-    check_within(shapes.of(index), shapes.of(x), dim)
-    check_within(shapes.of(index), shapes.of(source), None)
-    return shapes.of(x)
-
-
-def _index_put_shape(shapes: Shapes, x: Ref, index: Ref, value: Ref) -> Shape:
-    check_same("the sizes of value and of the rows", shapes.of(value), shapes.of(index) + shapes.of(x)[1:])
-    return shapes.of(x)
 
 
 def _matmul_shape(shapes: Shapes, left: Ref, right: Ref) -> Shape:
@@ -115,30 +88,6 @@ def _declared_shapes(shapes: Shapes, overload: Any, args: Any, kwargs: Any, resu
 # References
 
 
-def _argsort(x: torch.Tensor, dim: int, descending: bool, stable: bool) -> torch.Tensor:
-    keys = x.to(torch.uint8) if x.dtype is torch.bool else x
-    return torch.argsort(keys, dim=dim, descending=descending, stable=stable)
-
-
-def _topk(
-    x: torch.Tensor, k: int, dim: int, largest: bool, is_sorted: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    values, indices = torch.topk(
-        x.to(torch.uint8) if x.dtype is torch.bool else x, k, dim, largest, is_sorted
-    )
-    return values.to(x.dtype), indices
-
-
-def _scatter(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor | Number, dim: int) -> torch.Tensor:
-    if isinstance(source, torch.Tensor):
-        return torch.scatter(x, dim, index.long(), convert_tensor(source, x.dtype))
-    return torch.scatter(x, dim, index.long(), convert_number(source, x.dtype))
-
-
-def _index_put_accumulate(x: torch.Tensor, index: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    return torch.index_put(x, (index.long(),), convert_tensor(value, x.dtype), accumulate=True)
-
-
 def _grouped_mm(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     groups = [slice(start, end) for start, end in itertools.pairwise([0, *offsets.tolist()])]
     result = a.new_zeros((len(groups),) * (a.ndim == b.ndim) + (a.shape[-2], b.shape[-1]))
@@ -152,89 +101,7 @@ def _grouped_mm(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torc
     return result
 
 
-def _scan(kind: ReductionKind, scan: Callable[..., torch.Tensor]) -> Callable[[Method], Method]:
-    def reference(x: torch.Tensor, dim: int, init: Number | None) -> torch.Tensor:
-        result = scan(for_accumulating(x), dim)
-        if init is not None:
-            assert kind.combine is not None
-            start = result.new_full((), convert_number(init, x.dtype))
-            result = ELEMENTWISE[kind.combine].reference(result, start)
-        return convert_tensor(result, x.dtype)
-
-    return op(Tag.LIBRARY, Tag.SCAN, kind=kind, shape=like_operand, reference=reference)
-
-
-class LibraryOps(ViewOps):
-    def _record_scan(self, name: str, arg: Tensor, dim: int, init: ScalarLike | None) -> Tensor:
-        x = self._recorder.tensor(arg)
-        if (kind := OPS[name].kind) and kind.selects:
-            check_ordered(arg)
-        args = (x, wrap_dim(dim, arg.ndim), self._recorder.optional_scalar(init, "init"))
-        return self._recorder.record(name, args, arg.type.dense())
-
-    @_scan(SUM, torch.cumsum)
-    def cumsum(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
-        """Running sums along `dim`, from `init`, in the dtype of `arg`."""
-        return self._record_scan("cumsum", arg, dim, init)
-
-    @_scan(PROD, torch.cumprod)
-    def cumprod(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
-        """Running products along `dim`, from `init`, in the dtype of `arg`."""
-        return self._record_scan("cumprod", arg, dim, init)
-
-    @_scan(MAX, lambda x, dim: torch.cummax(x, dim).values)
-    def cummax(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
-        """Running maxima along `dim`, from `init`."""
-        return self._record_scan("cummax", arg, dim, init)
-
-    @_scan(MIN, lambda x, dim: torch.cummin(x, dim).values)
-    def cummin(self, arg: Tensor, dim: int, init: ScalarLike | None = None) -> Tensor:
-        """Running minima along `dim`, from `init`."""
-        return self._record_scan("cummin", arg, dim, init)
-
-    @op(Tag.LIBRARY, shape=like_operand, reference=_argsort)
-    def argsort(self, arg: Tensor, dim: int, descending: bool = False, stable: bool = False) -> Tensor:
-        """The indices that sort `dim`."""
-        x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim or 1)
-        check_ordered(arg)
-        args = (x, dim, flag(descending, "descending"), flag(stable, "stable"))
-        return self._recorder.record("argsort", args, Type(torch.int64, arg.type.dims).dense())
-
-    @op(Tag.LIBRARY, shape=_topk_shape, reference=_topk)
-    def topk(
-        self, arg: Tensor, k: SizeLike, dim: int = -1, largest: bool = True, sorted: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """The `k` greatest or least values of `dim`, and their indices."""
-        x, dim = self._recorder.tensor(arg), wrap_dim(dim, arg.ndim)
-        check_ordered(arg)
-        count = self._recorder.size_entry(k, "k")
-        check_sizes([count], least=0)
-        dims = list(arg.type.dense().dims)
-        dims[dim] = made_dim(count)
-        args = (x, count, dim, flag(largest, "largest"), flag(sorted, "sorted"))
-        types = arg.type.with_dims(dims), Type(torch.int64, tuple(dims))
-        values, indices = self._recorder.record_many("topk", args, types)
-        return values, indices
-
-    @op(Tag.LIBRARY, shape=_scatter_shape, reference=_scatter)
-    def scatter(self, arg: Tensor, index: Tensor, src: ValLike, dim: int) -> Tensor:
-        """As `torch.scatter`: a copy of `arg` with `src`, a tensor or a scalar, written at `index`."""
-        operands = self._recorder.tensor(arg), self._recorder.tensor(index, "index")
-        source, dim = self._recorder.value(src), wrap_dim(dim, arg.ndim)
-        check_index(index)
-        if index.ndim != arg.ndim or (isinstance(source, Tensor) and source.ndim != arg.ndim):
-            raise RuntimeError("the input, index and src must have one rank")
-        return self._recorder.record("scatter", (*operands, source.operand, dim), arg.type.dense())
-
-    @op(Tag.LIBRARY, shape=_index_put_shape, reference=_index_put_accumulate)
-    def index_put_accumulate(self, acc: Tensor, index: Tensor, value: Tensor) -> Tensor:
-        """A copy of `acc` with the rows of `value` added to its rows at a 1-d `index`."""
-        operands = tuple(map(self._recorder.tensor, (acc, index, value)))
-        check_index(index)
-        if index.ndim != 1 or not acc.ndim or value.ndim != acc.ndim:
-            raise RuntimeError("index must have one dim, and acc and value one rank of at least 1")
-        return self._recorder.record("index_put_accumulate", operands, acc.type.dense())
-
+class LibraryOps(OrderingOps):
     @op(Tag.LIBRARY, Tag.PRODUCT, shape=_matmul_shape, reference=torch.matmul)
     def matmul(self, arg1: Tensor, arg2: Tensor) -> Tensor:
         """As `torch.matmul`, on operands of one dtype, which the result keeps."""

@@ -3,6 +3,7 @@
 
 #define DEV __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_SOME _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
 
 #include "types.cuh"
@@ -158,6 +159,28 @@ DEV u32 load_acquire(const u32* p) {
   u32 r;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(r) : "l"(p) : "memory");
   return r;
+}
+
+// Accesses that order nothing else, but that other blocks see whole.
+
+DEV u64 load_relaxed(const u64* p) {
+  u64 r;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(r) : "l"(p) : "memory");
+  return r;
+}
+DEV void store_relaxed(u64* p, u64 value) { asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory"); }
+template <class T> DEV T compare_and_swap(T* p, T expected, T wanted) { return atomicCAS(p, expected, wanted); }
+template <class T> DEV void reduce_max(T* p, T value) { atomicMax(p, value); }
+template <class T> DEV void reduce_min(T* p, T value) { atomicMin(p, value); }
+// That of floats flushes subnormal numbers to zero, as it does in ATen's kernels.
+template <class T> DEV void reduce_add(T* p, T value) { atomicAdd(p, value); }
+DEV void reduce_add(i64* p, i64 value) { atomicAdd((u64*)p, u64(value)); }
+DEV void reduce_add_4(float* p, const float* x) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(p), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+#else
+  UNROLL for (int k = 0; k < 4; k++) atomicAdd(p + k, x[k]);
+#endif
 }
 
 // Hides a value from the optimiser, at no cost.

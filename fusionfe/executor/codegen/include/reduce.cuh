@@ -44,7 +44,8 @@ template <class Op, int N, class T> DEV T fold(const T* x) {
   else return Op::apply(fold<Op, N / 2>(x), fold<Op, N - N / 2>(x + N / 2));
 }
 
-template <class Op, class T> struct Folded {
+template <class Operation, class T> struct Folded {
+  using Op = Operation;
   T value = Op::template identity<T>();
   template <int N> DEV void add(const T (&x)[N]) { value = Op::apply(value, fold<Op, N>(x)); }
   DEV void merge(const Folded& other) { value = Op::apply(value, other.value); }

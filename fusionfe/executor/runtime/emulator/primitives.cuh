@@ -3,6 +3,7 @@
 
 #define DEV inline
 #define UNROLL
+#define UNROLL_SOME
 #define NO_UNROLL
 #define __device__
 #define __global__
@@ -78,6 +79,32 @@ DEV u32 atomic_wrapping_increment(u32* p, u32 limit) {
 DEV u32 load_acquire(const u32* p) {
   emulator::machine->spin();
   return load_bits<4>(p);
+}
+
+DEV u64 load_relaxed(const u64* p) {
+  emulator::machine->spin();
+  return bit_cast<u64>(load_bits<8>(p));
+}
+DEV void store_relaxed(u64* p, u64 value) {
+  store_bits<8>(p, bit_cast<Bits<8>>(value));
+  emulator::machine->after_atomic();
+}
+namespace emulator {
+template <class T, class F> DEV T modify(T* p, F change) {
+  const T old = bit_cast<T>(load_bits<sizeof(T)>(p));
+  store_bits<sizeof(T)>(p, bit_cast<Bits<sizeof(T)>>(T(change(old))));
+  return old;
+}
+}  // namespace emulator
+template <class T> DEV T compare_and_swap(T* p, T expected, T wanted) {
+  return emulator::modify(p, [=](T old) { return old == expected ? wanted : old; });
+}
+template <class T> DEV void reduce_max(T* p, T value) { emulator::modify(p, [=](T old) { return old < value ? value : old; }); }
+template <class T> DEV void reduce_min(T* p, T value) { emulator::modify(p, [=](T old) { return old < value ? old : value; }); }
+template <class T> DEV void reduce_add(T* p, T value) { emulator::modify(p, [=](T old) { return old + value; }); }
+DEV void reduce_add_4(float* p, const float* x) {
+  emulator::machine->check_store(p, 16);
+  for (int k = 0; k < 4; k++) reduce_add(p + k, x[k]);
 }
 
 DEV void opaque(u32&) {}

@@ -10,8 +10,9 @@ import contextlib
 from collections.abc import Iterator
 
 from fusionfe.executor.schedule.heuristics.columns import as_columns, persistent_columns, streaming_columns
-from fusionfe.executor.schedule.heuristics.elementwise import elementwise
+from fusionfe.executor.schedule.heuristics.elementwise import elementwise, folds
 from fusionfe.executor.schedule.heuristics.matrix import Matrix
+from fusionfe.executor.schedule.heuristics.row_ops import row_ops
 from fusionfe.executor.schedule.heuristics.rows import persistent_rows, rows_and_columns, streaming_rows
 from fusionfe.executor.schedule.heuristics.transposes import transposed_rows, transposed_tiles
 from fusionfe.executor.schedule.online import with_online_softmax
@@ -29,7 +30,7 @@ _DIFFERENT_AXES = "they reduce over different axes"
 def prepared(nest: Nest) -> Nest:
     """With softmax in one sweep, unless its rows are short and persist anyway: then rescaling costs more."""
     online = with_online_softmax(nest)
-    if online is nest:
+    if online is nest or nest.row_ops:
         return nest
     rows = rows_of(online)
     return nest if len(rows.work.sweeps) > 1 and rows.elements <= 256 else online
@@ -63,6 +64,12 @@ def rows_of(nest: Nest) -> Matrix:
 
 def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     """The last of them needs nothing of the device, unless the nest reduces over different axes."""
+    if nest.row_ops:
+        yield from row_ops(nest, options)
+        return
+    if nest.folds:
+        yield from folds(nest)
+        return
     is_transposed = any(map(nest.is_transposed, nest.large))
     are_totals = all(r.over == set(nest.axes) for r in nest.reductions)
     if is_transposed and are_totals and deferrable(nest) == set(nest.reductions):

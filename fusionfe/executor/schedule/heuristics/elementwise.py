@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fusionfe.executor.schedule.heuristics.common import (
     batch_for,
@@ -18,6 +20,7 @@ from fusionfe.executor.schedule.schedule import WARP, Schedule
 from fusionfe.executor.schedule.space import Form, length
 from fusionfe.ir.expr import Expr, Load, Op, Position
 from fusionfe.ir.index import Axis
+from fusionfe.ir.layout import VECTOR_BYTES
 from fusionfe.ir.nest import Nest, points, stride
 from fusionfe.ir.sizes import exact_quotient
 from fusionfe.options import CompilerOptions
@@ -112,6 +115,18 @@ def _computed_stripes(nest: Nest, options: CompilerOptions) -> Iterator[Schedule
         width, batch = stripe(matrix, vector, 128), batch_for(nest, vector, 128)
         if matrix.elements * matrix.groups >= options.target.sms * 8192 * vector:
             yield matrix.pointwise(vector, 128 // width or 1, width, 16, batch=min(batch, 4))
+
+
+def folds(nest: Nest) -> Iterator[Schedule]:
+    """A thread loops over a range for one vector, and only many threads hide the latency of that."""
+    matrix = _matrix(nest, set(nest.axes), columns=False)
+    along = [load.dtype.itemsize for load in nest.loads if load.axes.issuperset(nest.order[-1:])]
+    vector = min(VECTOR_BYTES // min(along, default=4), 8)
+    ranges = frozenset().union(*(fold.count.axes for fold in nest.folds))
+    shared = length(itertools.takewhile(lambda axis: axis not in ranges, reversed(nest.order)))
+    while exact_quotient(shared, vector) is None:
+        vector //= 2
+    yield replace(matrix.pointwise(vector, 128, 1, 1, batch=1), blocks_per_sm=8)
 
 
 def elementwise(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:

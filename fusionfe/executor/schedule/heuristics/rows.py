@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from fusionfe.executor.schedule.geometry import bucket
@@ -21,7 +22,7 @@ from fusionfe.executor.schedule.heuristics.common import (
     row_vectors,
 )
 from fusionfe.executor.schedule.heuristics.matrix import Matrix, power_above, team_of
-from fusionfe.executor.schedule.schedule import WARP, Schedule, Staging
+from fusionfe.executor.schedule.schedule import WARP, Infeasible, Schedule, Staging
 from fusionfe.executor.schedule.space import length
 from fusionfe.options import CompilerOptions
 
@@ -106,7 +107,8 @@ def persistent_rows(matrix: Matrix, options: CompilerOptions) -> Iterator[Schedu
             batch = min(batch, 2 if vector > 1 else 4)
         for threads in (512, 256):
             grid = matrix.reducing(vector, threads, 1, batch, Staging(registers), blocks_per_sm=per_sm)
-            yield on_the_grid(matrix, grid, options, rows, vectors)
+            with suppress(Infeasible):
+                yield on_the_grid(matrix, grid, options, rows, vectors)
     most = power_below(capped(length(matrix.swept) // vector, 1 << 20) / WARP) if matrix.outer else 16
     yield from in_clusters(schedule, min(max(blocks, power_below(spread)), most), options)
 

@@ -1,0 +1,117 @@
+"""Schedules for scans and sorts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusionfe.executor.schedule.geometry import bucket
+from fusionfe.executor.schedule.heuristics.common import (
+    THREADS_PER_SM,
+    capped,
+    clamp,
+    filled,
+    power_below,
+    stripe,
+    widest_vector,
+)
+from fusionfe.executor.schedule.heuristics.matrix import Matrix, power_above
+from fusionfe.executor.schedule.row_ops import kept_keys, state_bytes
+from fusionfe.executor.schedule.schedule import ALL, WARP, Infeasible, Schedule, Staging
+from fusionfe.ir.expr import Ranking
+from fusionfe.ir.layout import VECTOR_BYTES
+from fusionfe.ir.nest import Nest
+from fusionfe.ir.sorts import FEW
+from fusionfe.options import CompilerOptions
+
+_STATE_BYTES = 128  # of a thread's elements
+
+
+def row_ops(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
+    along = nest.row_ops[0].along
+    kept = tuple(axis for axis in nest.order if axis not in along)
+    rows, columns = Matrix(nest, kept, along), Matrix(nest, kept, along, columns=True)
+    if rankings := [op.how for op in nest.row_ops if isinstance(op.how, Ranking)]:
+        yield from _sorted_rows(rows, max(map(kept_keys, rankings)), options)
+        return
+    most = max(power_below(_STATE_BYTES // sum(map(state_bytes, nest.row_ops))), 2)
+    # A few elements that fill no vector are best left to one thread.
+    is_tiny = kept and rows.elements < 16 and rows.space.aligned_vector(4) < 4
+    if nest.order[-1] in along and not is_tiny:
+        yield from _scanned_rows(rows, most, options)
+    else:
+        yield from _scanned_columns(columns, most, options)
+    yield rows.reducing(1, WARP, 1, batch=1)
+
+
+def _staging(is_one_batch: bool) -> Staging:
+    return Staging(registers=ALL * is_one_batch)
+
+
+def _sorted_rows(matrix: Matrix, kept: int, options: CompilerOptions) -> Iterator[Schedule]:
+    length, filling = bucket(matrix.elements, 1), 512 * options.target.sms
+    length, rows = power_above(length), capped(matrix.groups, filling)
+    # Exchanges within a thread are cheapest, until there are too few threads.
+    each = 2 * FEW if kept <= FEW < length else 8
+    each = min(
+        each, 256 // max(map(state_bytes, matrix.nest.row_ops)) // 2 * (1 + (rows * length >= 64 * filling))
+    )
+    while each > max(4, kept * (kept <= FEW)) and rows * length < each * filling // 2:
+        each //= 2
+    each = clamp(each, length // 512, length)
+    widest = min(VECTOR_BYTES // max(op.inputs[0].dtype.itemsize for op in matrix.nest.row_ops), 8)
+    vector = matrix.space.aligned_vector(min(widest, each))
+    threads = length // each
+    yield matrix.reducing(vector, threads, max(128 // threads, 1), each // vector, _staging(True))
+
+
+def _is_starved(matrix: Matrix, blocks: int, rounds: int, options: CompilerOptions) -> bool:
+    """Whether so few blocks would have so much to do that rows must be shared."""
+    is_starved = 2 * blocks <= options.target.sms and rounds > 3
+    if is_starved and matrix.nest.reductions and rounds > 16:
+        raise Infeasible(
+            "a long scan spreads over many blocks, which a reduction in its kernel would prevent"
+        )
+    return is_starved and not matrix.nest.reductions
+
+
+def _scanned_rows(matrix: Matrix, most: int, options: CompilerOptions) -> Iterator[Schedule]:
+    filling = THREADS_PER_SM * options.target.sms
+    vector = matrix.space.aligned_vector(min(widest_vector(matrix.nest), most))
+    vectors, rows = capped(matrix.elements // vector, 1 << 24), capped(matrix.groups, filling)
+    batch = clamp(most // vector, 1, 8 if vector == 1 else 4)
+    threads = clamp(
+        power_above(vectors / batch), min(power_above(vectors), 8), WARP if vectors <= 64 * batch else 256
+    )
+    threads = max(threads, min(power_above(filling / (2 * rows)), power_above(vectors), 512))
+    rounds = -(-vectors // (threads * batch))
+    if _is_starved(matrix, rows // 2, rounds, options):
+        batch = min(2 * batch, most // vector) if rows * vectors >= 32 * filling else batch
+        yield filled(matrix.pointwise(vector, 256, 1, batch, batch=batch))
+    batch = min(batch, -(-vectors // threads))
+    yield filled(matrix.reducing(vector, threads, max(128 // threads, 1), batch, _staging(rounds == 1)))
+
+
+def _scanned_columns(matrix: Matrix, most: int, options: CompilerOptions) -> Iterator[Schedule]:
+    sms, length = options.target.sms, capped(matrix.elements, 1 << 24)
+    vector = matrix.space.aligned_vector(min(widest_vector(matrix.nest), max(most // 4, 1)))
+    vectors, batch = (
+        capped(matrix.groups // vector, 1 << 20),
+        clamp(most // vector, 1, 8 if vector > 1 else 16),
+    )
+    if length <= batch or vectors >= 384 * sms:
+        # A thread for each column needs no exchange.
+        yield matrix.reducing(vector, 1, 128, min(batch, length), _staging(length <= batch), blocks_per_sm=4)
+    wish = clamp(power_below(vectors / (1.5 * sms)), max(16 // vector, 4), WARP)
+    width = stripe(matrix, vector, wish)
+    threads = clamp(
+        power_above(length / batch),
+        max(WARP // width, 1),
+        max((512 if vectors <= sms * width else 256) // width, 1),
+    )
+    rounds = -(-length // (threads * batch))
+    if _is_starved(matrix, -(-vectors // width), rounds, options):
+        narrow = min(power_above(vectors), max(32 // vector, 1))
+        yield matrix.pointwise(vector, 256 // narrow, narrow, batch, batch=batch, blocks_per_sm=3)
+    yield matrix.reducing(
+        vector, threads, width, batch, _staging(rounds == 1), blocks_per_sm=max(512 // (threads * width), 1)
+    )

@@ -1,0 +1,55 @@
+"""Scans, sorts and scatters in torch's spellings, with their gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+aten = torch.ops.aten
+
+
+def edge_softmax(x, index):
+    rows = index[:, None].expand_as(x)
+    terms = (x - x.new_zeros(5, 6).scatter_reduce(0, rows, x, "amax", include_self=False)[index]).exp()
+    return terms / x.new_zeros(5, 6).index_add(0, index, terms)[index]
+
+
+def router(x, index):
+    weights, experts = x.softmax(-1).topk(3)
+    return weights / weights.sum(-1, keepdim=True) * experts
+
+
+FUNCTIONS = {
+    "cumsum": lambda x, index: x.sin().cumsum(0).exp(),
+    "cummax": lambda x, index: torch.mul(*(x * 2).round().add(x - x.detach()).cummax(0)),
+    "logcumsumexp": lambda x, index: (30 * x).logcumsumexp(1),
+    "sort": lambda x, index: torch.mul(*x.sort(0, descending=True)),
+    "router": router,
+    "edge softmax": edge_softmax,
+    "embedding": lambda x, index: F.embedding(index.view(3, 4), x, padding_idx=2).sin(),
+    "index_put": lambda x, index: x.index_put((index - 5, index), x[:, 0].cos(), accumulate=True),
+    "index_copy": lambda x, index: x.index_copy(1, index[:1], x[:, 2:3] * 2),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_values_and_gradients(compiled, device, graphs, name):
+    x, index = torch.randn(12, 6, device=device), torch.randint(5, (12,), device=device)
+    results = []
+    for run in (compiled(FUNCTIONS[name], dynamic=name in ("cumsum", "edge softmax")), FUNCTIONS[name]):
+        y = run(leaf := x.clone().requires_grad_(), index)
+        results.append(
+            (
+                y,
+                *torch.autograd.grad(
+                    y, leaf, torch.arange(6.0, device=device).expand_as(y) if y.shape[-1] == 6 else y.detach()
+                ),
+            )
+        )
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert not [x for graph in graphs for x in graph.left_to_aten if x.reason != "it runs on cpu"]
+
+
+def test_a_router_is_two_kernels(compiled, device, graphs):
+    compiled(router)(torch.randn(64, 128, device=device), None)
+    (report,) = graphs[0].explain()
+    assert len(report.kernels) <= 2 and not report.library_calls
