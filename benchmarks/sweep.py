@@ -19,21 +19,24 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
+from fusionfe import FusionDefinition
 from fusionfe.executor.dispatch import Executor
 from fusionfe.executor.runtime import Target, compile_cubin, cuda_runtime
 from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.heuristics import schedules
 from fusionfe.executor.schedule.neighbours import neighbours
 from fusionfe.executor.schedule.schedule import Infeasible, Schedule
+from fusionfe.fx.host import Fused
 from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest
 from fusionfe.ir.sizes import value_of
 from fusionfe.options import CompilerOptions
 
-from . import timing, workloads
+from . import implementations, timing, workloads
 
 
 def _forcing(kernel: int, schedule: Schedule, axes: tuple[Axis, ...]) -> CompilerOptions:
@@ -72,14 +75,32 @@ def _choices(schedule: Schedule) -> str:
     return f"{' | '.join(factors)}, {rest}, {schedule.staging}"
 
 
+def _is_close(got: torch.Tensor, want: torch.Tensor) -> bool:
+    return bool((got.float() - want.float()).norm() <= 0.01 * want.float().norm())
+
+
+def definition_of(workload: workloads.Workload, device: str) -> tuple[FusionDefinition, list[Any]]:
+    """With its inputs. For a torch function, it is the longest definition that tracing makes."""
+    if not isinstance(workload, workloads.TorchFunction):
+        return workload.fusion(device, 0)
+    calls, run = [], Fused.__call__
+
+    def note(fused: Fused, inputs: list[Any]) -> list[torch.Tensor]:
+        calls.append((fused.definition, list(inputs)))
+        return run(fused, inputs)
+
+    with mock.patch.object(Fused, "__call__", note):
+        implementations.prepare(implementations.OURS, workload, workload.inputs(device, 0))()
+    return max(calls, key=lambda call: len(call[0].program.records))
+
+
 class _Search:
-    def __init__(self, workload: workloads.Workload, kernel: int, target: Target) -> None:
-        self.workload, self.kernel, self.options = workload, kernel, CompilerOptions().resolved(target)
-        self.fd, inputs = workload.fusion("meta", 0)
+    def __init__(self, workload: workloads.Workload, rank: int, target: Target) -> None:
+        self.workload, self.options = workload, CompilerOptions().resolved(target)
+        self.fd, self.inputs = definition_of(workload, "cuda")
         seen: list[Nest] = []
-        self.fd.explain(inputs, target, options=CompilerOptions(force=lambda nest, _: seen.append(nest)))
-        self.nest = seen[kernel]
-        self.floor_bytes = workload.floor_bytes(inputs)
+        self.fd.explain(self.inputs, options=CompilerOptions(force=lambda nest, _: seen.append(nest)))
+        self.kernel, self.nest = sorted(enumerate(seen), key=lambda entry: -entry[1].nbytes)[rank]
         self.times: dict[Schedule, float] = {}
 
     def proposals(self) -> Iterator[Schedule]:
@@ -98,9 +119,7 @@ class _Search:
                 continue
 
     def results(self, turn: Any) -> Iterator[dict[str, Any]]:
-        with turn:
-            inputs = self.workload.inputs("cuda", 0)
-        expected = None
+        inputs, expected = self.inputs, None
         for schedule in self.proposals():
             forcing = functools.partial(_forcing, self.kernel, schedule, self.nest.axes)
             executor = Executor(self.fd.program, forcing())
@@ -115,17 +134,13 @@ class _Search:
                 continue
             expected = expected or outputs
             with turn:
-                right = all((got - want).norm() <= 0.01 * want.norm() for got, want in zip(outputs, expected))
+                right = all(map(_is_close, outputs, expected))
                 del outputs
                 us = timing.device_us(functools.partial(executor.run, inputs), repeats=7)
             if right:
                 self.times[schedule] = us
             facts = {"words": kernel.plan, "registers": cubin.registers, "right": right, "us": us}
-            yield {
-                "name": self.workload.name,
-                "bytes": self.floor_bytes,
-                "schedule": _choices(schedule),
-            } | facts
+            yield {"name": self.workload.name, "schedule": _choices(schedule)} | facts
 
 
 _turn = multiprocessing.Lock()  # Forked workers inherit it.
@@ -161,8 +176,8 @@ def _summary(path: Path) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("filters", nargs="*")
-    parser.add_argument("--set", default="main", choices=["main", "second", "all"])
-    parser.add_argument("--kernel", type=int, default=0, help="which of a workload's launches to vary")
+    parser.add_argument("--set", default="main", choices=workloads.SETS)
+    parser.add_argument("--kernel", type=int, default=0, help="which launch to vary; 0 moves the most bytes")
     parser.add_argument("--tries", type=int, default=100, help="the most schedules for a workload")
     parser.add_argument("--each", type=float, default=math.inf, help="the most seconds for a workload")
     parser.add_argument("--seconds", type=float, default=3600, help="the most seconds in all")
