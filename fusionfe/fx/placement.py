@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from fusionfe import torch_private
 from fusionfe.fx.rules import rule_for
@@ -200,9 +200,8 @@ class Placement:
         return steps
 
     def _reads(self, node: Node) -> list[Node]:
-        return [
-            self.owner(x) for x in node.all_input_nodes if not isinstance(traced(x), (*SYMBOLIC, int, float))
-        ]
+        not_data = (*SYMBOLIC, int, float, GraphModule)
+        return [self.owner(x) for x in node.all_input_nodes if not isinstance(traced(x), not_data)]
 
     def _connect(self, homes: dict[Node, Region]) -> None:
         inputs: dict[tuple[Region, Node], None] = {}
@@ -254,7 +253,7 @@ def unusable(node: Node, device_type: str) -> str | None:
         if x.device != device and not is_number:
             return "it uses several devices"
     for value in leaves(operands):
-        if not isinstance(value, (torch.Tensor, *SYMBOLIC, *_CONSTANTS)):
+        if not isinstance(value, (torch.Tensor, GraphModule, *SYMBOLIC, *_CONSTANTS)):
             return f"it takes a {type(value).__name__}"
     return _obstacle_in_sizes(node, results, operands)
 
@@ -312,6 +311,8 @@ def _is_arithmetic(node: Node) -> bool:
 
 def _obstacle_to_library_call(node: Node) -> str | None:
     name, device = op_name(node), tensors_in(traced(node))[0].device
+    if torch_private.is_higher_order_op(node.target):
+        return "it is not an ATen op"
     if torch_private.mutates_arguments(node.target):
         return "it writes to an argument"
     if "c10d" in name or "dtensor" in name:

@@ -20,7 +20,7 @@ from fusionfe.fx.recording import is_host_number, record
 from fusionfe.fx.report import GraphReport, LeftToAten, publish, source_line
 from fusionfe.fx.rules import rule_for
 from fusionfe.fx.runner import Program, Runner
-from fusionfe.fx.subgraphs import REGION, Body, body_of, calls_bodies, decomposed
+from fusionfe.fx.subgraphs import REGION, Body, body_of, calls_bodies, decomposed, is_combining
 from fusionfe.fx.traced import SYMBOLIC, example, formula, is_view, op_name, plain, tensors_in, traced
 from fusionfe.options import DEFAULT, CompilerOptions
 from fusionfe.records.dtypes import convert_number
@@ -118,6 +118,8 @@ def _tidy(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         if node.op == "get_attr":
             node.meta["val"] = operator.attrgetter(node.target)(module)
+            if node.users and is_combining(node):
+                node.meta["val"] = decomposed(traced(node), fuse_random=False)
         elif is_write(node):
             node.replace_all_uses_with(node.args[0])
         elif op_name(node) in _IN_PLACE_VIEWS and not _changes_a_given_tensor(node):
@@ -170,8 +172,9 @@ class _HostBuilder:
         if node in self._nodes:  # a part of an earlier result
             return
         if node.op == "get_attr":
+            given = operator.attrgetter(str(node.target))(self._module)
             self._constants[self._bind(node)] = (
-                Body(self._bodies[node].host) if node in self._bodies else traced(node)
+                Body(self._bodies[node].host) if node in self._bodies else given
             )
             return
         if (

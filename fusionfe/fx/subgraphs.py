@@ -30,6 +30,11 @@ def body_of(module: GraphModule, node: Node) -> GraphModule | None:
     return body if isinstance(body, GraphModule) else None
 
 
+def is_combining(node: Node) -> bool:
+    """Whether it stands for the function of an `associative_scan`, which that op's rule reads."""
+    return all(op_name(user) == "associative_scan" and user.args[0] is node for user in node.users)
+
+
 def decomposed(body: GraphModule, fuse_random: bool) -> GraphModule:
     """Traced again on its own. While its op was traced, that op's checks could have refused the parts."""
     inputs = [traced(node) for node in body.graph.find_nodes(op="placeholder")]

@@ -1,8 +1,11 @@
 """Scans, sorts and scatters in torch's spellings, with their gradients."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops.associative_scan import associative_scan_op
 
 aten = torch.ops.aten
 
@@ -53,3 +56,33 @@ def test_a_router_is_two_kernels(compiled, device, graphs):
     compiled(router)(torch.randn(64, 128, device=device), None)
     (report,) = graphs[0].explain()
     assert len(report.kernels) <= 2 and not report.library_calls
+
+
+def recurrence(a1, b1, a2, b2):
+    return a1 * a2, torch.addcmul(b2, b1, a2)
+
+
+def log_space(a1, b1, a2, b2):
+    return torch.logaddexp(a1, a2), torch.where(b1 > b2, b1, b2)
+
+
+def with_digamma(a1, b1, a2, b2):
+    return a1 + a2, b1 + b2 + 0 * a1.digamma()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("combine", [recurrence, log_space, with_digamma])
+def test_associative_scan(compiled, device, graphs, combine, dtype):
+    """torch's public function gives this op, but takes only CUDA tensors."""
+
+    def scan(a, b):
+        return associative_scan_op(combine, (a.sigmoid().t(), b.t()), ())
+
+    a, b = torch.randn(2, 5, 37, device=device, dtype=dtype)
+    steps = list(zip(a.double().sigmoid().t(), b.double().t()))
+    running = itertools.accumulate(steps, lambda earlier, later: combine(*earlier, *later))
+    expected = [torch.stack(column).to(dtype) for column in zip(*running)]
+    tolerance = 1e-5 if dtype == torch.float32 else 0.1 if combine is with_digamma else 0.02
+    torch.testing.assert_close(list(compiled(scan)(a, b)), expected, rtol=tolerance, atol=tolerance)
+    reasons = [x.reason for x in graphs[0].left_to_aten]
+    assert reasons == (["its function is not made of element-wise ops"] if combine is with_digamma else [])

@@ -1,12 +1,15 @@
 """Scans and sorts."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule, Node
 
-from fusionfe.fx.rules.table import Result, rule
-from fusionfe.fx.traced import Size, same
+from fusionfe.fx.editing import outputs
+from fusionfe.fx.rules.table import Result, rule, rule_for
+from fusionfe.fx.traced import Size, arguments, is_random, op_name, same, same_shape, traced, widened
 from fusionfe.fx.values import Value, replaced
 
 
@@ -61,6 +64,53 @@ def _logcumsumexp(out: Result, x: Value, dim: int) -> Value:
 
     peak, total = _scanned(combine, [x, out.recorder.full(x.shape, 1, x.dtype)], dim)
     return peak + total.map("log")
+
+
+_ALSO_ELEMENTWISE = {"aten._to_copy", "aten.clone", "aten.scalar_tensor", "prims.convert_element_type"}
+_ALSO_ELEMENTWISE |= {"aten.full", "aten.full_like", "aten.zeros_like"}
+
+
+def _is_elementwise(node: Node) -> bool:
+    found, like = rule_for(node.target), traced(node)
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not found or is_random(node.target) or not (is_tagged or op_name(node) in _ALSO_ELEMENTWISE):
+        return False
+    if not isinstance(like, torch.Tensor) or like.is_complex():
+        return False
+    args, kwargs = arguments(node)
+    return not (found.unless and found.unless(*args, **kwargs))
+
+
+def _cannot_combine(body: GraphModule, xs: Sequence[torch.Tensor], extra: Sequence[Any]) -> str | None:
+    if extra or not all(same_shape(x.shape, xs[0].shape) for x in xs):
+        return "its function takes more than elements of tensors of one shape"
+    inner = (node for node in body.graph.nodes if node.op not in ("placeholder", "output"))
+    return None if all(map(_is_elementwise, inner)) else "its function is not made of element-wise ops"
+
+
+@rule("higher_order.associative_scan", unless=_cannot_combine)
+def _associative_scan(out: Result, body: GraphModule, xs: Sequence[Value], _: Any) -> list[Value]:
+    """The body was traced on slices. Here its rules are applied to single elements."""
+    recorder = out.recorder
+
+    def combine(earlier: Any, later: Any) -> list[Any]:
+        values: dict[Node, Value] = {}
+        given = iter([*earlier, *later])
+        for node in list(body.graph.nodes)[:-1]:
+            like = traced(node)
+            if found := rule_for(node.target):
+                args, kwargs = arguments(node, values.__getitem__)
+                element = torch.empty((), dtype=like.dtype, device="meta")
+                handle = (
+                    found.lower(Result(recorder, element), *args, **kwargs).to(widened(like.dtype)).handle
+                )
+            else:
+                handle = next(given)
+            values[node] = Value(recorder, handle, (), widened(like.dtype))
+            values[node].traced = like
+        return [values[node].handle for node in outputs(body.graph)]
+
+    return _scanned(combine, [x.wide() for x in xs], 0)
 
 
 def _with_indices(x: Value, handles: Any, shape: Any) -> list[Value]:

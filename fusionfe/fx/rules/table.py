@@ -67,6 +67,8 @@ def rule(
 
 @functools.lru_cache(maxsize=4096)
 def rule_for(target: Any) -> Rule | None:
+    if torch_private.is_higher_order_op(target):
+        return _RULES.get(f"higher_order.{target.__name__}")
     if not torch_private.is_op_overload(target):
         return _RULES.get(target)
     if torch_private.has_out_argument(target):
