@@ -36,7 +36,7 @@ class DirectPrinter(Printer):
                     lines.append(super().statement(Record("cast", cast, (args[i],), (type,), record.origin)))
                     self._unused += 1
         lines.append(super().statement(Record(op, tuple(args), record.results, record.types, record.origin)))
-        return "\n    ".join(lines)
+        return "\n".join(lines)
 
     def _call(self, record: Record) -> str:
         text = super()._call(record)

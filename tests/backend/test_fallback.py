@@ -18,7 +18,7 @@ def reasons(graphs):
 
 def test_unknown_op_is_a_library_call_in_one_definition(device, compiled, check, graphs):
     def fn(x):
-        return (x.abs() + 1).digamma().sort(1).values * 2
+        return (x.abs() + 1).digamma().median(1).values * 2
 
     check(compiled(fn), fn, lambda: torch.randn(4, 9, device=device))
     (report,) = graphs
@@ -148,8 +148,8 @@ def test_overlap_that_moves(device, compiled, check, graphs):
 
 
 def test_strict_names_the_op_and_the_line(compiled):
-    with pytest.raises(Exception, match=r'aten.cumsum: there is no rule for it \(File ".*test_fallback.py"'):
-        compiled(lambda x: x.cumsum(0) + 1, options={"strict": True})(torch.ones(3))
+    with pytest.raises(Exception, match=r'aten.digamma: there is no rule for it \(File ".*test_fallback.py"'):
+        compiled(lambda x: x.digamma() + 1, options={"strict": True})(torch.ones(3))
 
 
 @pytest.mark.parametrize("setting", [{"options": {"fast": True}}, {"mode": "fast"}], ids=str)

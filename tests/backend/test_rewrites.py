@@ -164,14 +164,14 @@ def _return_copy_of_cache(cache, rows, new):
 
 
 @pytest.mark.parametrize("fn", [_fill_cache, _read_old_cache, _return_copy_of_cache])
-def test_scatter_into_an_input_runs_in_place(device, compiled, check, graphs, fn):
+def test_a_scatter_into_an_input_is_fused(device, compiled, check, graphs, fn):
     def make():
         rows = torch.tensor([4, 1], device=device)
         return torch.randn(3, 6, device=device), rows, torch.randn(3, 2, device=device)
 
     (result,), (cache, *_) = check(compiled(fn), fn, make)
     assert result.data_ptr() != cache.data_ptr()
-    assert ("aten.copy_" in graphs[0].fused) == (fn is not _fill_cache)
+    assert not graphs[0].left_to_aten
 
 
 def test_convolution_bias_is_fused(device, compiled, graphs, left_to_aten):

@@ -180,8 +180,8 @@ def test_segments_take_other_sizes_and_options_and_only_they_get_ids(nvfuser, mo
     monkeypatch.setenv("FUSIONFE_BACKEND", "reference")
     with nvfuser.FusionDefinition() as fd:
         x, y = fd.define_tensor([-1]), fd.define_tensor([-1, -1])
-        column = fd.ops.reshape(fd.ops.cumsum(x, 0), [-1, 1])
-        fd.add_output(fd.ops.cumsum(fd.ops.cumsum(column, 1) + y, 1))
+        column = fd.ops.reshape(fd.ops.segment_set(fd.ops.cumsum(x, 0)), [-1, 1])
+        fd.add_output(fd.ops.cumsum(fd.ops.segment_set(fd.ops.cumsum(column, 1)) + y, 1))
     segments = fd.segment([torch.ones(1), torch.ones(1, 2)])
     assert nvfuser.FusionCache.get().num_fusions() == 1 + len({piece.id() for piece in segments}) > 2
     for rows in (1, 3):

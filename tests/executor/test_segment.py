@@ -103,9 +103,11 @@ def test_halves_of_a_product_are_recomputed():
 
 CUTS = {
     "segment_set asks for a cut": lambda ops, x: [ops.exp(ops.segment_set(-x))],
-    "one of them is a library call": lambda ops, x: [ops.cumsum(-x, 1)],
+    "one of them is a library call": lambda ops, x: [ops.linear(-x, x)],
     "they reduce over different axes": lambda ops, x: [ops.sum(x * ops.sum(x, 0), 1)],
-    "another step must run between them": lambda ops, x: [x + ops.cumsum(-x, 1)],
+    "another step must run between them": lambda ops, x: [
+        x + ops.matmul(-x, ops.slice(x, [0, 0], [1024, 1024]))
+    ],
 }
 
 

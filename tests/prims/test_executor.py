@@ -293,12 +293,12 @@ def test_execute_follows_an_edited_graph_and_does_not_keep_it():
 
 def test_only_the_strict_executor_refuses_an_op(device):
     def fn(x):
-        return x.add_(1).cumsum(0)
+        return x.add_(1).median(0).values
 
     x = torch.zeros(3, device=device)
-    with pytest.raises(RuntimeError, match=r"aten\.cumsum: there is no rule"):
+    with pytest.raises(RuntimeError, match=r"aten\.median: there is no rule"):
         strictly(fn)(x)
-    assert make_traced(fn)(x).tolist() == [1, 2, 3]
+    assert make_traced(fn)(x).item() == 1
 
 
 @pytest.mark.parametrize(

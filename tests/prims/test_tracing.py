@@ -806,7 +806,7 @@ REFUSALS = {
     "history": through_history,
     "checkpointed": checkpointed_dropout,
     "hook": lambda module, x: module.weight.register_hook(print),
-    "cumsum": lambda module, x: x.cumsum(0),
+    "digamma": lambda module, x: x.digamma(),
     "size of tensor|broadcast": lambda module, x: x + x[:3],
 }
 

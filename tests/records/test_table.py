@@ -115,7 +115,7 @@ def test_each_entry_is_whole():
     structural = {*TAGGED[Tag.BOUNDARY], "copy_to", "shape", "size"}
     assert {name for name, entry in OPS.items() if not (entry.shape and entry.reference)} == structural
     assert VIEW_LOWERINGS.keys() == VIEWS.keys()
-    assert OP_LOWERINGS.keys() == OPS.keys() - {*structural, *VIEWS, *LIBRARY}
+    assert OP_LOWERINGS.keys() - LIBRARY == OPS.keys() - {*structural, *VIEWS, *LIBRARY}
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

@@ -64,9 +64,8 @@ class _Lanes:
         mirrored = {self.loop.axis: self.lane * -1 + (self.loop.axis.extent - 1)}
         if access.operands or any(self.loop.axis in condition.atoms() for condition in access.mask):
             return access, self.lane
-        return Load(access.dtype, access.buffer, access.offset.substitute(mirrored), access.mask), mirrored[
-            self.loop.axis
-        ]
+        turned = Load(access.dtype, access.buffer, access.offset.substitute(mirrored), access.mask)
+        return turned, mirrored[self.loop.axis]
 
     def take_load(self, let: Let) -> bool:
         load, lane = self.forwards(let.evaluated)
@@ -103,6 +102,9 @@ class _Lanes:
             case Copy() if vector := self.vector(statement.source):
                 first = element(statement.target.buffer, statement.target.offset - self.lane)
                 self.before.append(Copy(first, vector, statement.asynchronous))
+            case Copy() if not statement.asynchronous and self.forwards(statement.source)[1] != self.lane:
+                self.take(Let(statement.source))
+                self.take(Store(statement.target.buffer, statement.target.offset, statement.source))
             case Store() if self.take_store(statement):
                 pass
             case Accumulate() if lane not in statement.states.axes:

@@ -23,7 +23,7 @@ from fusionfe.options import CompilerOptions
 
 _MOST_BUFFERS = 64
 _MOST_EXPRESSIONS = 800
-_MOST_REDUCTIONS = 12  # Each may add a sweep, and values that wait for it.
+_MOST_REDUCTIONS = 12  # with scans and sorts. Each may add a sweep, and values that wait for it.
 _MOST_UNRELATED_LOADS = 8  # They are all in flight at once, unlike those of a horizontal fusion.
 _NEIGHBOURS = 4  # How many of a buffer's other users are tried as partners, on each side.
 
@@ -153,7 +153,7 @@ class _Segmenter:
         if (
             len(self.footprints[first].keys() | self.footprints[second].keys()) > _MOST_BUFFERS
             or len(a.exprs) + len(b.exprs) > _MOST_EXPRESSIONS
-            or len(a.reductions) + len(b.reductions) > _MOST_REDUCTIONS
+            or sum(len(x.reductions) + len(x.row_ops) for x in (a, b)) > _MOST_REDUCTIONS
         ):
             raise Refusal("the kernel would be too large")
         between(first, second)

@@ -62,18 +62,22 @@ def _common_shape(shapes: Shapes, _: Program, operands: Sequence[Ref], *__: Any)
 # References
 
 
+def _as_keys(x: torch.Tensor) -> torch.Tensor:
+    """ATen sorts neither bools nor 8-bit floats everywhere."""
+    if x.dtype is torch.bool:
+        return x.to(torch.uint8)
+    return x.float() if x.is_floating_point() and x.itemsize == 1 else x
+
+
 def _sort(x: torch.Tensor, dim: int, descending: bool, stable: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    keys = x.to(torch.uint8) if x.dtype is torch.bool else x
-    values, indices = torch.sort(keys, dim=dim, descending=descending, stable=stable)
+    values, indices = torch.sort(_as_keys(x), dim=dim, descending=descending, stable=stable)
     return values.to(x.dtype), indices
 
 
 def _topk(
     x: torch.Tensor, k: int, dim: int, largest: bool, is_sorted: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    values, indices = torch.topk(
-        x.to(torch.uint8) if x.dtype is torch.bool else x, k, dim, largest, is_sorted
-    )
+    values, indices = torch.topk(_as_keys(x), k, dim, largest, is_sorted)
     return values.to(x.dtype), indices
 
 
