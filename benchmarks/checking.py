@@ -18,7 +18,7 @@ Call = Callable[[], Sequence[Tensor]]
 
 # The relative error in norm that always passes: one unit in the last place of a 16-bit type, and room for
 # reordered sums and approximate instructions in fp32. Twice eager's own error passes too.
-_TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5}
+_TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5, torch.float64: 1e-12}
 # The truth is rounded to float8 too, so most elements agree, and the others are one step of 1/8 apart.
 _TOLERANCE[torch.float8_e4m3fn] = 2**-5
 # How much further off than the whole tensor a single element may be.

@@ -90,11 +90,15 @@ for _shape, _k, _dtype in [
 
 
 def _entries(power: int) -> Any:
-    """With a higher power, the first few rows take more of the values."""
+    """With a higher power, the first few rows take more of the values.
+
+    Those are then whole numbers, since in a sum of so many others rounding would hide a lost one.
+    """
 
     def make(draw: Draw, entries: int, columns: int, rows: int) -> list[Tensor]:
         index = (draw.integers(entries, 1 << 20).double().div(1 << 20) ** power * rows).long()
-        return [draw.normal((rows, columns)), index, draw.normal((entries, columns))]
+        x, values = draw.normal((rows, columns)), draw.normal((entries, columns))
+        return [x, index, values] if power == 1 else [x.round(), index, values.round()]
 
     return make
 

@@ -30,6 +30,8 @@ _MANY_VALUES = 1 << 24
 _WIDE_ROW = 256
 # With so many entries for each row, atomics would queue at the same few addresses.
 _CROWDED = 2048
+# To compare so many pairs takes no longer than the launch of a search.
+_FEW_PAIRS = 1 << 22
 
 
 def sort(keys: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -138,6 +140,9 @@ class _Entries:
     def search(self, wanted: Node) -> Node:
         """How many keys are less than each of these."""
         keys = self.sorted[0]
+        if product(shape := (*wanted.shape, *keys.shape)) <= _FEW_PAIRS:
+            each = nodes.reindex(cast(keys, INT), shape, own_index(shape)[1:])
+            return nodes.reduced("sum", cast(_test("lt", each, _by_row(cast(wanted, INT), shape)), INT), (1,))
         return self.scope.call(searchsorted, [keys, cast(wanted, keys.dtype)], [cast(wanted, INT)])[0]
 
     def totals(self, kind: ReductionKind, source: Node, start: Node, end: Node) -> Node:

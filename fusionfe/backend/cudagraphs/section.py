@@ -29,7 +29,6 @@ MOST_SHAPES = 64  # that one section captures; the values of Python numbers coun
 MOST_CAPTURES = 256  # in a section's life, for all shapes and sets of parameters
 MOST_LOANS = 4  # calls with one shape whose saved activations wait in a graph's memory at the same time
 _MOST_WAITING = 256  # shapes, and sets of parameters for each, that are remembered until they come again
-_WORTH_PINNING = 1 << 20  # bytes; to copy less costs no more than to launch the copy
 
 # A replay and its copies must not mix with another thread's, and torch captures one graph at a time.
 _lock = threading.RLock()
@@ -256,12 +255,7 @@ class Section:
             if ref() is not old_ref() or address != old_address:
                 shape.changing.add(position)
         # A tensor that comes again, such as a cache of keys, is likely to keep coming.
-        return [
-            position
-            for position, x in zip(positions, tensors)
-            if position in static
-            or (position not in shape.changing and (position in self._written or nbytes(x) >= _WORTH_PINNING))
-        ]
+        return [position for position in positions if position in static or position not in shape.changing]
 
     def _reason_not_to_capture(self, call: _Call, roles: Roles) -> str | None:
         for x in call.arguments:

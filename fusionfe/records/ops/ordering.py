@@ -62,29 +62,30 @@ def _common_shape(shapes: Shapes, _: Program, operands: Sequence[Ref], *__: Any)
 # References
 
 
-def _as_keys(x: torch.Tensor) -> torch.Tensor:
-    """ATen sorts neither bools nor 8-bit floats everywhere."""
+def _for_aten(x: torch.Tensor) -> torch.Tensor:
+    """It lacks sorts and scatters of bools and 8-bit floats on some devices."""
     if x.dtype is torch.bool:
         return x.to(torch.uint8)
     return x.float() if x.is_floating_point() and x.itemsize == 1 else x
 
 
 def _sort(x: torch.Tensor, dim: int, descending: bool, stable: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    values, indices = torch.sort(_as_keys(x), dim=dim, descending=descending, stable=stable)
+    values, indices = torch.sort(_for_aten(x), dim=dim, descending=descending, stable=stable)
     return values.to(x.dtype), indices
 
 
 def _topk(
     x: torch.Tensor, k: int, dim: int, largest: bool, is_sorted: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    values, indices = torch.topk(_as_keys(x), k, dim, largest, is_sorted)
+    values, indices = torch.topk(_for_aten(x), k, dim, largest, is_sorted)
     return values.to(x.dtype), indices
 
 
 def _scatter(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor | Number, dim: int) -> torch.Tensor:
     if isinstance(source, torch.Tensor):
-        return torch.scatter(x, dim, index.long(), convert_tensor(source, x.dtype))
-    return torch.scatter(x, dim, index.long(), convert_number(source, x.dtype))
+        values = _for_aten(convert_tensor(source, x.dtype))
+        return torch.scatter(_for_aten(x), dim, index.long(), values).to(x.dtype)
+    return torch.scatter(_for_aten(x), dim, index.long(), convert_number(source, x.dtype)).to(x.dtype)
 
 
 def _index_put_accumulate(x: torch.Tensor, index: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from fusionfe.executor.schedule.heuristics.common import (
     clamp,
     filled,
     in_clusters,
+    is_copied,
     item_bytes,
     on_the_grid,
     power_below,
@@ -94,6 +95,11 @@ def persistent_columns(matrix: Matrix, options: CompilerOptions) -> Iterator[Sch
     batch = batch_for(matrix.nest, vector, 128)
     if rows * item <= 128 * threads:
         few = clamp(power_above(rows * item / 64), max(WARP // width, 1), threads)
+        if rows * item > 64 * threads and tiles >= 8 * target.sms and is_copied(matrix, vector):
+            # Shared memory holds more stripes an SM, and fewer threads combine less.
+            # Layer norm over the channels of 64x192x56x56: 49 so, and 56 in registers.
+            half = max(few // 2, WARP // width, 1)
+            yield matrix.reducing(vector, half, width, 32, Staging(shared=ALL), blocks_per_sm=2)
         yield matrix.reducing(vector, few, width, batch, Staging(registers=ALL))
 
     stripe_bytes, sm_bytes = rows * width * item, target.shared_per_sm

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from fusionfe.executor.schedule.space import length
 from fusionfe.executor.schedule.work import Work, narrowest_dtype
 from fusionfe.ir.layout import VECTOR_BYTES
 from fusionfe.ir.nest import Nest, traffic
-from fusionfe.ir.sizes import Size, same
+from fusionfe.ir.sizes import Size, exact_quotient, same
 from fusionfe.options import CompilerOptions
 
 # Left to itself the compiler trades occupancy for registers, so schedules ask for blocks that leave each
@@ -65,6 +66,13 @@ def item_bytes(work: Work, vector: int) -> int:
     return sum(max(narrowest_dtype(e).itemsize * vector, 4) for e in work.persistent) or VECTOR_BYTES
 
 
+def is_copied(matrix: Matrix, vector: int) -> bool:
+    """Whether all that persists is operands as they lie in memory, which need not pass through registers."""
+    work = matrix.work
+    are_loads = all(e in matrix.nest.large for e in work.persistent)
+    return are_loads and vector * work.persistent_bytes == item_bytes(work, vector)
+
+
 def row_vectors(matrix: Matrix) -> tuple[int, Size, bool]:
     """The width of a vector, how many a row has, and whether it is peeled."""
     widest = widest_vector(matrix.nest)
@@ -87,6 +95,13 @@ def stripe(matrix: Matrix, vector: int, wish: int) -> int:
     vectors = length(matrix.kept) // vector
     if vectors < 2 * wish:
         return max(bucket(vectors) // unit, 1) * unit
+    # A stripe should not straddle two samples. Squeeze-excite backward, channels-last 128x144x56x56: 127 in
+    # stripes of a sample's 18 vectors, and 147 of 16.
+    run = exact_quotient(
+        length(itertools.takewhile(matrix.kept.__contains__, matrix.nest.order[::-1])), vector
+    )
+    if isinstance(run, int) and wish < 2 * run < 4 * wish and run % unit == 0:
+        return run
     widths = range(unit, 2 * wish, unit) if isinstance(vectors, int) else ()
     fits = [n for n in widths if 2 * n > wish and vectors % n == 0]
     return min(fits, key=lambda n: (-math.gcd(n, 4), abs(n - wish)), default=-(-wish // unit) * unit)

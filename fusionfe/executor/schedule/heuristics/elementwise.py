@@ -85,6 +85,13 @@ def _gathering_vector(matrix: Matrix, vector: int) -> int:
     return next(fitting, vector) if any(load.mask for load in loads) and row > 2 * vector else vector
 
 
+def _is_stencil(nest: Nest, vector: int) -> bool:
+    """One operand is read at several places, whose values fit 32 registers, and little is done with them."""
+    loads = nest.large_loads
+    is_light = len(loads) * vector <= 28 and nest.instructions <= 4 * len(loads)
+    return is_light and len(loads) >= 4 and len({load.buffer for load in loads}) == 1
+
+
 def _stripes(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     """They keep a column's operands in registers.
 
@@ -148,4 +155,8 @@ def elementwise(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     if rows.kept:  # Blocks share out each ragged row evenly, so that few threads are idle.
         vectors = capped(vectors, 16 * threads * batch)
         threads = max(team_of(vectors / (batch * -(-vectors // (threads * batch)))), 2 * WARP)
-    yield filled(rows.pointwise(vector, threads, 1, batch, batch=batch))
+    schedule = filled(rows.pointwise(vector, threads, 1, batch, batch=batch))
+    if many and batch == 1 and _is_stencil(nest, vector):
+        # Most loads wait for a cache, which more threads hide. Seven points on 384^3: 160, and 167 with half.
+        schedule = replace(schedule, blocks_per_sm=max(options.target.threads_per_sm // threads, 1))
+    yield schedule

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fusionfe.executor.schedule.geometry import bucket
 from fusionfe.executor.schedule.heuristics.common import (
@@ -85,7 +86,10 @@ def _scanned_rows(matrix: Matrix, most: int, options: CompilerOptions) -> Iterat
     threads = max(threads, min(power_above(filling / (2 * rows)), power_above(vectors), 512))
     rounds = -(-vectors // (threads * batch))
     if _is_starved(matrix, rows // 2, rounds, options):
-        batch = min(2 * batch, most // vector) if rows * vectors >= 32 * filling else batch
+        if rows * vectors >= 32 * filling:
+            # Each tile waits for the earlier ones once. 2^26 floats: 230 with 1024 threads, and 253 with 256.
+            more = min(2 * batch, most // vector)
+            yield replace(matrix.pointwise(vector, 1024, 1, more, batch=more), store_hint="LAST_USE")
         yield filled(matrix.pointwise(vector, 256, 1, batch, batch=batch))
     batch = min(batch, -(-vectors // threads))
     yield filled(matrix.reducing(vector, threads, max(128 // threads, 1), batch, _staging(rounds == 1)))
@@ -112,6 +116,8 @@ def _scanned_columns(matrix: Matrix, most: int, options: CompilerOptions) -> Ite
     if _is_starved(matrix, -(-vectors // width), rounds, options):
         narrow = min(power_above(vectors), max(32 // vector, 1))
         yield matrix.pointwise(vector, 256 // narrow, narrow, batch, batch=batch, blocks_per_sm=3)
+    if rounds >= 16 and vector == 8:  # Down 16x4096x1024: 128 with 8 vectors at a time, and 137 with 4.
+        batch = min(2 * batch, 8)
     yield matrix.reducing(
         vector, threads, width, batch, _staging(rounds == 1), blocks_per_sm=max(512 // (threads * width), 1)
     )

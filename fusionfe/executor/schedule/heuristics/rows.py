@@ -16,6 +16,7 @@ from fusionfe.executor.schedule.heuristics.common import (
     clamp,
     filled,
     in_clusters,
+    is_copied,
     item_bytes,
     on_the_grid,
     power_below,
@@ -69,8 +70,7 @@ def _short_rows(matrix: Matrix, options: CompilerOptions) -> Schedule | None:
     items, batch = -(-vectors // threads), batch_for(nest, vector, 128)
     staging = Staging(registers=items, early=items <= 3 and item <= 16)
     # Layer norm, 16384x4099: 92 in shared memory, 106 in registers. Softmax, 8192x5120: 53 and 56.
-    copied = all(e in nest.large for e in work.persistent) and vector * work.persistent_bytes == item
-    if copied and (peeled or (threads > WARP and threads % (2 * WARP))):
+    if is_copied(matrix, vector) and (peeled or (threads > WARP and threads % (2 * WARP))):
         staging, batch = Staging(shared=items), 1 if peeled else 2
     return filled(matrix.reducing(vector, threads, max(128 // threads, 1), batch, staging))
 
@@ -158,6 +158,12 @@ def rows_and_columns(matrix: Matrix, options: CompilerOptions) -> Iterator[Sched
         return matrix.strided(schedule.split(blocks, cluster=True))
 
     if all(load.dtype.itemsize * vector >= 4 for load in nest.large_loads):  # They can be copied ahead.
+        each = -(-vectors // WARP)
+        if len(matrix.work.sweeps) > 2 and threads > WARP and each * sums <= 80 and each <= 6 and not peeled:
+            # With two combines a row, barriers cost more than a warp's many registers do. Layer norm backward
+            # that works out its statistics again, 32x1024x1152: 86 with a warp to a row, and 122 with five.
+            staging = Staging(shared=each, depth=2, early=True)
+            yield matrix.strided(matrix.reducing(vector, WARP, 4, each, staging, blocks_per_sm=2))
         for depth in (4, 3, 2) if row_bytes < 32 << 10 else (3, 2):
             yield strided(threads, width, Staging(shared=items, depth=depth, early=not crowded))
     yield replace(strided(threads, width, Staging(items)), blocks_per_sm=max(512 // (threads * width), 1))
