@@ -101,6 +101,12 @@ def fresh(sample, widen=None):
     return tree_map(copy, (sample.input, sample.args, sample.kwargs))
 
 
+def remove_ties(x):
+    """Their order is unspecified. Tells whether the dtype has enough values."""
+    x.detach().copy_(torch.randperm(x.numel()).view(x.shape) - x.numel() // 2)
+    return len(x.detach().double().unique()) == x.numel()
+
+
 def assert_as_good(got, want, exact, dtype):
     if not isinstance(want, torch.Tensor) or not want.is_floating_point():
         return torch.testing.assert_close(got, want, rtol=0, atol=0)
@@ -126,6 +132,11 @@ def test_matches_eager(name, backend, device):
             continue  # Eager refuses this sample.
         if name == "__rmod__" and not dtype.is_floating_point:
             sample.input[sample.input == 0] = 1  # Eager has no defined remainder by zero.
+        if name == "logcumsumexp" and dtype.itemsize == 2 and sample.input.abs().max() > 1000:
+            continue  # torch's backward exponentiates differences of such values, rounded to 16 bits.
+        is_unstable = name in ("topk", "sort", "argsort", "msort") and not sample.kwargs.get("stable")
+        if is_unstable and not remove_ties(sample.input):
+            continue
         want = run(*fresh(sample))
         if not any(isinstance(x, torch.Tensor) and x.device.type == device for x in (sample.input, *want)):
             continue  # A factory that was given no device.
