@@ -152,9 +152,10 @@ class _Lowering:
             with self._tile(strided, round) as tile:
                 builder.emit(*[Define(stage, round % depth)] if depth > 1 else [])
                 for items in self.items:
-                    items.fetch(tile, ahead.get(items.range, {}), commits=False)
+                    items.fetch(tile, ahead.get(items.range, {}), commits=depth == 1)
                 fill(tile, tile.frame(), scalars, {})
-            builder.emit(Commit())
+            if depth > 1:
+                builder.emit(Commit())
 
         if any(ahead.values()) or scalars:
             with builder.loop(Axis(max(depth - 1, 1), "round"), Loop.UNROLLED) as round:
@@ -170,7 +171,6 @@ class _Lowering:
                 copy_ahead(round + (depth - 1))
                 builder.emit(Define(stage, round % depth), Wait(ZERO + (depth - 1)))
             elif any(ahead.values()):
-                builder.emit(Commit(), Wait(ZERO))
                 number = tile.tiles[strided] + dim.blocks
                 following = Tile(self.thread, self.meanings, number)
                 refills = {

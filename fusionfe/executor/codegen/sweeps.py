@@ -152,7 +152,7 @@ class Items:
         unrolled = bool(geometry.keeps_items) or not all(map(is_shared, self.slots.values()))
         unrolled |= self.range.space == "registers"
         unrolled |= isinstance(count, int) and count <= (batch if loads else MOST_UNROLLED)
-        if unrolled and not loads and not self.in_flight and not row_ops:
+        if unrolled and not loads and not (self.in_flight or row_ops or refill):
             batch = int(count)
         within = Axis(batch, "i")
         with self._batches(tile, batch, Loop.UNROLLED if unrolled else Loop.SERIAL, backwards) as number:
@@ -182,6 +182,8 @@ class Items:
                     compute(tile, frame, at_hand, stores, {r: states[r] for r in phase.reductions})
                 if refill:
                     refill.item(self.range, item, self._exists(item, batch))
+            if refill:  # In the same batches as `fetch`, for which the next tile's first sweep waits.
+                builder.emit(Commit())
         self.in_flight = 0
         self.filled |= saved
 
