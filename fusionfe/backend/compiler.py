@@ -15,7 +15,13 @@ from fusionfe.backend.cache import Slot
 from fusionfe.backend.passes.attention import simplify_attention
 from fusionfe.backend.tracing import Settings, Traced, in_eager, trace
 from fusionfe.backend.workarounds.overlap import OverlapGuard
-from fusionfe.backend.workarounds.pitfalls import Untraceable, check_updates, name_of, written_inputs
+from fusionfe.backend.workarounds.pitfalls import (
+    Untraceable,
+    check_custom_gradients,
+    check_updates,
+    name_of,
+    written_inputs,
+)
 from fusionfe.backend.workarounds.substitutes import substitute_calls
 from fusionfe.backend.workarounds.views import Reader, keep_copies, take_out_views, with_views
 from fusionfe.options import NAMES, options_among
@@ -107,6 +113,7 @@ def _compile(module: GraphModule, inputs: Sequence[Any], settings: Settings, is_
     original = copy.deepcopy(module.graph)
     try:
         check_updates(module.graph)
+        check_custom_gradients(module.graph)
         written = written_inputs(module.graph)
         keep_copies(module, written)
         views = take_out_views(module, written)

@@ -149,3 +149,53 @@ def test_a_write_through_unfold_keeps_the_other_elements(compiled):
     with pytest.warns(UserWarning, match="unfold"):
         compiled(lambda x: x.unfold(0, 2, 2).t().mul_(2).sum())(x)
     assert x.tolist() == [2, 4, 6, 8, 5]
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def halve_gradient(x):
+    x.register_hook(lambda grad: grad * 0.5)
+    return x
+
+
+def weighted_gradient(fn, device):
+    x = torch.arange(6.0, device=device).view(2, 3).requires_grad_()
+    return torch.autograd.grad(sum(y.sum() * weight for weight, y in enumerate(fn(x), 1)), x)
+
+
+@pytest.mark.parametrize("custom", [Reverse.apply, halve_gradient], ids=["function", "hook"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda custom, x: (y := x.sin(), custom(y[0])),
+        lambda custom, x: (y := custom(x.sin()), y[-1]),
+        lambda custom, x: custom(x.sin()).unbind(),
+        lambda custom, x: (custom(x[0])[1:],),
+    ],
+    ids=["beside its base", "beside a view", "two views", "view of an argument"],
+)
+def test_a_custom_gradient_between_aliases_is_kept(program, custom, device, compiled):
+    def fn(x):
+        return program(custom, x)
+
+    with pytest.warns(UserWarning, match="between tensors that share memory"):
+        got = weighted_gradient(compiled(fn), device)
+    torch.testing.assert_close(got, weighted_gradient(fn, device))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: (Reverse.apply(x), x.cos()), lambda x: (Reverse.apply(x.sin())[0], x.cos())],
+    ids=["argument", "only view"],
+)
+def test_other_custom_gradients_are_traced(fn, device, compiled):
+    got = weighted_gradient(compiled(fn, options={"strict": True}), device)
+    torch.testing.assert_close(got, weighted_gradient(fn, device))

@@ -29,6 +29,13 @@ def _views_of_a_detached_value(x):
     return total[0], total[1]
 
 
+def _hook_on_a_view(x):
+    y = x * 2
+    view = y[0]
+    view.register_hook(lambda grad: grad * 0.5)
+    return y, view
+
+
 def _detached_twin(x):
     view = (x * 2).t()
     return view, view.detach()
@@ -60,6 +67,7 @@ SCENARIOS = {
     "pitfalls-detached": lambda wrap: _gradient(
         lambda fn: lambda x: wrap(fn)(x)[1], _views_of_a_detached_value
     ),
+    "pitfalls-hook": lambda wrap: _gradient(lambda fn: lambda x: wrap(fn)(x)[1], _hook_on_a_view),
     "views-copy": lambda wrap: wrap(_copies_of_an_updated_slice)(_slice()),
     "views-twin": lambda wrap: wrap(_detached_twin)(torch.arange(4.0).view(2, 2).requires_grad_()),
     "mutations-offset": lambda wrap: _updated(wrap, lambda x: _fill_with_ones(x[1:]), torch.zeros(6)[2:]),

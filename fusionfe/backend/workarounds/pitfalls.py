@@ -1,4 +1,4 @@
-"""Finds the in-place updates in Dynamo's graph that torch's tracing would silently get wrong.
+"""Finds the in-place updates and aliases in Dynamo's graph that torch's tracing would silently get wrong.
 
 torch 2.11 and 2.13 need this; `tests/backend/test_workarounds.py` shows when a check can go.
 """
@@ -115,6 +115,17 @@ def check_updates(graph: Graph) -> None:
     for result in tracked_aliases(graph, graph.find_nodes(op="placeholder")):
         if any(name_of(node) in ("detach", "_get_data_attr") for node in aliases(result)):
             raise Untraceable("the gradient of a detached tensor that is updated and returned")
+
+
+def check_custom_gradients(graph: Graph) -> None:
+    """Results that share memory are made again from their base, past any custom gradient in between."""
+    for result in tracked_aliases(graph, graph.find_nodes(op="placeholder")):
+        *steps, base = aliases(result)
+        names = [name_of(node) for node in steps]
+        if base.op == "placeholder" and names[:2] == ["getitem", "autograd_function_apply"]:
+            continue  # Tracing knows this one: an argument that comes back through a function.
+        if "register_hook" in names or "autograd_function_apply" in names:
+            raise Untraceable("a hook or an `autograd.Function` between tensors that share memory")
 
 
 def written_inputs(graph: Graph) -> list[int]:
