@@ -109,7 +109,15 @@ def _reads_floats(module: GraphModule) -> bool:
     return any(node.all_input_nodes[0].op == "placeholder" for node in reads)
 
 
+def _put_arguments_first(graph: Graph) -> None:
+    """torch 2.11 may declare a size that an `autograd.Function` needs after an earlier use of it."""
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.find_nodes(op="placeholder"):
+        body.prepend(node)
+
+
 def _compile(module: GraphModule, inputs: Sequence[Any], settings: Settings, is_ahead: bool) -> _Graph:
+    _put_arguments_first(module.graph)
     original = copy.deepcopy(module.graph)
     try:
         check_updates(module.graph)

@@ -212,3 +212,13 @@ def test_foreach_writes_in_the_backward_of_a_region(device, compiled, check):
         return torch.randn(3, 4, device=device), torch.zeros(4, device=device)
 
     check(train(compiled(twice)), train(twice), make)
+
+
+def test_a_size_that_a_branch_and_then_a_hook_need(device, compiled, check):
+    def fn(x, y):
+        z = torch.cond(y.sum() > 0, lambda a: a + a.mean(), lambda a: a.tanh(), (x.cos(),)).sin()
+        z.register_hook(lambda grad: grad * 0.5)
+        return z * y.mean()
+
+    run = with_grads(compiled(fn, dynamic=True))
+    check(run, with_grads(fn), lambda: (leaf(5, 6, device=device), leaf(3, 6, device=device)))
