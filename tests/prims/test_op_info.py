@@ -134,6 +134,8 @@ def test_matches_eager(name, backend, device):
             sample.input[sample.input == 0] = 1  # Eager has no defined remainder by zero.
         if name == "logcumsumexp" and dtype.itemsize == 2 and sample.input.abs().max() > 1000:
             continue  # torch's backward exponentiates differences of such values, rounded to 16 bits.
+        if name == "index_fill" and torch.__version__ < "2.13" and torch.is_tensor(sample.args[-1]):
+            continue  # torch cannot trace the size of the `_unique` in that value's gradient.
         is_unstable = name in ("topk", "sort", "argsort", "msort") and not sample.kwargs.get("stable")
         if is_unstable and not remove_ties(sample.input):
             continue
