@@ -35,3 +35,31 @@ def test_pad_value_bypasses_the_producer(device, check, fused, widths):
         return F.pad(x.exp(), widths, value=-2.5)
 
     check(fused(define), eager, lambda: torch.randn(6, 4, device=device))
+
+
+def test_a_shifted_read_of_an_odd_length_stays_inside(device, check, fused):
+    def define(fd, x):
+        fd.add_output(fd.ops.ne(x, fd.ops.pad(x, [-1, 1])))
+
+    def eager(x):
+        return x != F.pad(x, [-1, 1])
+
+    check(fused(define, static_sizes=True), eager, lambda: torch.randn(591, device=device) > 0)
+
+
+def test_reduce_a_selection_from_single_elements(device, check, fused):
+    """Each lane loads an index of its own, which decides the piece that it reads."""
+
+    def define(fd, x, b, index):
+        a = fd.ops.sum(x, [0, 1], keepdim=True)
+        fd.add_output(fd.ops.min(fd.ops.index_select(fd.ops.cat([a, a, b, a]), index, 0), [0]))
+
+    def eager(x, b, index):
+        a = x.sum([0, 1], keepdim=True)
+        return torch.cat([a, a, b, a])[index].amin(0)
+
+    def inputs():
+        x, b = torch.randint(9, (3, 1038), device=device).float(), torch.randn(1, 1, device=device)
+        return x, b, torch.arange(8, device=device) % 4
+
+    check(fused(define), eager, inputs)

@@ -79,13 +79,15 @@ class Frame:
         return self.width if self.lane in self[e].axes else 1
 
     def _has_lane(self, index: Index) -> bool:
-        atoms = index.atoms()
-        return self.lane in atoms or any(isinstance(a, Loaded) and self.lane in a.value.axes for a in atoms)
+        return self.lane in index.atoms() or self._is_loaded_by_lane(index)
+
+    def _is_loaded_by_lane(self, index: Index) -> bool:
+        return any(isinstance(a, Loaded) and self.lane in a.value.axes for a in index.atoms())
 
     def _shared_mask(self, mask: Mask, is_shared: bool) -> Mask:
         """Where its mask fails, a load or an index may have any value, so also that of another lane."""
         mask = self.mask(mask)
-        if is_shared and any(map(self._has_lane, mask)):
+        if is_shared and any(map(self._has_lane, mask)) and not any(map(self._is_loaded_by_lane, mask)):
             return (at(Loaded(AnyLane(torch.bool, self.lane, mask), 2)) - 1,)
         return mask
 
@@ -96,10 +98,7 @@ class Frame:
                 return self._draw(e, *inputs)
             return Op(e.dtype, approximate_name(e.name) if e in self.meanings.approximate else e.name, inputs)
         if isinstance(e, Load):
-            offset = self.index(e.offset)
-            return Load(
-                e.dtype, e.buffer, offset, e.mask and self._shared_mask(e.mask, not self._has_lane(offset))
-            )
+            return self._load(e)
         if isinstance(e, Field):
             return self.meanings.result(e, at(self.lane))
         if isinstance(e, Holds):
@@ -111,6 +110,15 @@ class Frame:
                 mask += self.active
             return Clamped(self.meanings.index_dtype, value, e.extent, mask)
         return e.rebuild(self._placed.__getitem__, self.index)
+
+    def _load(self, e: Load) -> Load:
+        offset = self.index(e.offset)
+        mask = e.mask and self._shared_mask(e.mask, not self._has_lane(offset))
+        load = Load(e.dtype, e.buffer, offset, mask)
+        if e.mask and form_of(load, self.lane, self.peeling) == Form.UNALIGNED:
+            # The mask holds for the vector, but may fail in the margins that an unaligned load also reads.
+            return Load(e.dtype, e.buffer, offset, tuple(filter(self._has_lane, map(self.index, e.mask))))
+        return load
 
     def _draw(self, e: Op, seed: Expr, offset: Expr, position: Expr) -> Expr:
         """One Philox block serves several lanes, if the compiler can see that they have the same one."""
