@@ -91,7 +91,9 @@ def _firsts(x: Node, dim: int, count: Size, chunk: int, largest: bool) -> Node:
 def _keys(site: Site, source: Ref) -> Node | None:
     dtype = site.scope.program.type_of(source).dtype
     x = cast(site.node(source), dtype)
-    return x if dtype in _SORTED and x.shape and product(site.shape) != 0 else None
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        x = cast(x, torch.float32)
+    return x if x.dtype in _SORTED and x.shape and product(site.shape) != 0 else None
 
 
 @lowers("sort", "argsort")

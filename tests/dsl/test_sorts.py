@@ -81,6 +81,16 @@ def test_the_least_of_a_row_that_is_nearly_all_nan(device):
     assert_ranked(fd.execute([x]), x, 1, False, 4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_every_code_of_an_8_bit_float(device, dtype):
+    """Among them are NaNs with the sign bit set, which ATen's sort on a GPU puts first."""
+    x = torch.randperm(256).to(torch.uint8).view(dtype).to(device)
+    fd = recorded(lambda fd, x: [fd.add_output(y) for y in fd.ops.sort(x, 0)], [x])
+    assert not fd.explain([x]).library_calls
+    values, indices = fd.execute([x])
+    assert_ranked((values.float(), indices), x.float(), 0, False, 256)
+
+
 def test_a_long_row_goes_to_aten():
     x = torch.empty(2, 100_000, device="meta")
     assert recorded(lambda fd, x: fd.add_output(fd.ops.argsort(x, 1)), [x]).explain([x]).library_calls == [
