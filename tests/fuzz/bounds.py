@@ -8,6 +8,7 @@ for its neighbours.
 import itertools
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -63,6 +64,17 @@ def _ends(x, bound):
 def _terms(count):
     """How many rounding errors a sum of so many terms may gather, in any sensible order."""
     return min(count + 4, 20 + math.sqrt(count))
+
+
+def _serial_drift(x, dim):
+    """The error of adding the terms one by one, as eager does down a column on a GPU.
+
+    Where they are all equal, its roundings lean one way and outgrow `_terms`.
+    """
+    terms = x.to(compute_dtype(x.dtype))
+    with np.errstate(all="ignore"):
+        serial = torch.from_numpy(np.cumsum(terms.numpy(), dim))
+    return distance(serial, wide(terms).cumsum(dim))
 
 
 class Bounded(Evaluator):
@@ -152,7 +164,7 @@ class Bounded(Evaluator):
                 return [_padded(bound, self.shapes.values(args[1]))]
             case "cumsum" if x.is_floating_point():
                 own = _ulps(_terms(x.shape[args[1]]), wide(x).abs().cumsum(args[1]), compute_dtype(x.dtype))
-                return [_unrounded(bound.cumsum(args[1]) + own, result)]
+                return [_unrounded(bound.cumsum(args[1]) + own + _serial_drift(x, args[1]), result)]
             case "cummax":
                 return [bound.cummax(args[1]).values]
             case "sort" | "topk":
