@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -73,11 +73,19 @@ def stride(access: Access, axis: Axis) -> int:
     return abs(access.offset.evaluate({axis: 1}) - access.offset.evaluate({}))
 
 
+def _loaded_steps(access: Access) -> Iterator[tuple[Axis, int]]:
+    """The axes along which a loaded index changes, each with the elements that one of its units moves."""
+    for atom, coefficient in access.offset.terms.items():
+        if isinstance(atom, Loaded):
+            yield from ((axis, abs(value_of(coefficient))) for axis in atom.value.axes)
+
+
 def memory_order(
     axes: Sequence[Axis], accesses: Iterable[Access], store_weight: float = 1
 ) -> tuple[Axis, ...]:
-    """Outermost first. Heavier accesses decide first."""
+    """Outermost first. Heavier accesses decide first. An axis that picks rows stays outside them."""
     order: list[Axis] = []
+    within: dict[Axis, list[Axis]] = {axis: [] for axis in axes}
     for access in sorted(accesses, key=lambda a: -traffic(a) * (store_weight if isinstance(a, Store) else 1)):
         if len(order) == len(axes):
             break
@@ -87,7 +95,11 @@ def memory_order(
             if axis in order:
                 place = order.index(axis)
             else:
+                place = min((place, *map(order.index, within[axis])))
                 order.insert(place, axis)
+        for axis, step in _loaded_steps(access):
+            if axis in within:
+                within[axis] += (a for a in axes if 0 < steps[a] < step)
     return (*(axis for axis in axes if axis not in order), *order)
 
 

@@ -1,5 +1,7 @@
 """Scatters by atomics and by sorting, in fresh memory and in place."""
 
+import re
+
 import pytest
 import torch
 
@@ -135,3 +137,30 @@ def test_messages_are_never_stored_and_scatters_share_their_sort():
     report = recorded(define, inputs).explain(inputs)
     assert report.library_calls == ["sort", "searchsorted"]
     assert max(segment.nbytes for segment in report.segments) < (1 << 22) * 64
+
+
+def _picked(fd, x, index):
+    return fd.ops.index_select(x, index, 0)
+
+
+def _spread(fd, x, index):
+    return fd.ops.broadcast_in_dim(index, [index.size(0), x.size(1)], [0])
+
+
+ALL_INDEXED = {
+    "sparse sums": lambda fd, x, i: fd.ops.index_put_accumulate(x, i, _picked(fd, x, i)),
+    "atomics": lambda fd, x, i: fd.ops.scatter_reduce(x, 0, _spread(fd, x, i), _picked(fd, x, i), "sum"),
+    "sums of rows": lambda fd, x, i: fd.ops.sum(_picked(fd, x, i), [1]),
+    "sums of columns": lambda fd, x, i: fd.ops.sum(_picked(fd, x, i), [0]),
+    "bags": lambda fd, x, i: fd.ops.sum(fd.ops.reshape(_picked(fd, x, i), [10, 7, 48]), [1]),
+}
+
+
+@pytest.mark.parametrize("name", ALL_INDEXED)
+def test_threads_run_along_rows_that_only_an_index_reaches(device, name):
+    """No access has a stride along the entries, and neighbours there are a whole row apart."""
+    inputs = [exact(900, 48), torch.randint(900, (70,))]
+    fd = recorded(lambda fd, x, i: fd.add_output(ALL_INDEXED[name](fd, x, i)), inputs)
+    loops = re.findall(r"^for .*:$", fd.explain(inputs).stages["loop nests"], re.MULTILINE)
+    assert loops[-1].endswith("< 48:")
+    check(Executor(fd.program), fd, inputs, device)
