@@ -21,7 +21,7 @@ from fusionfe.records.program import Program
 
 
 @contextmanager
-def _without_collector() -> Iterator[None]:
+def without_collector() -> Iterator[None]:
     """The passes make many objects and free few. Looking for cycles among them took a quarter of the time."""
     was_collecting = gc.isenabled()
     gc.disable()
@@ -56,7 +56,7 @@ def plan_program(
     program: Program, signature: Signature, options: CompilerOptions
 ) -> tuple[Graph, list[Segment], Executable]:
     """With each segment's first schedule. Nothing is compiled."""
-    with _without_collector():
+    with without_collector():
         graph, segments = _segmented(program, signature, options)
         work = [s.step if isinstance(s.step, Call) else next(candidates(s.step, options)) for s in segments]
         return graph, segments, _linked(graph, work, signature, options)
@@ -65,7 +65,7 @@ def plan_program(
 def compile_program(
     program: Program, signature: Signature, runtime: Runtime, options: CompilerOptions
 ) -> tuple[Executable, dict[Launch, LoadedKernel]]:
-    with _without_collector():
+    with without_collector():
         graph, segments = _segmented(program, signature, options)
     best = load_best([s.step for s in segments if not isinstance(s.step, Call)], runtime, options)
     launches = map(list, best)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from fusionfe import torch_private
+from fusionfe.executor.pipeline import without_collector
 from fusionfe.executor.runtime import cuda_runtime, driver
 from fusionfe.reference import philox
 
@@ -98,7 +97,8 @@ class Stream:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()  # The allocator cannot free its cache during a capture.
-        with torch.cuda.stream(self._side_stream), _without_collector():
+        # To collect another graph would invalidate the capture.
+        with torch.cuda.stream(self._side_stream), without_collector():
             self._reserve_workspaces()
             with torch.inference_mode(False):  # It makes the generator's state, which each replay updates.
                 graph.capture_begin(pool.owner and pool.owner.pool(), capture_error_mode="thread_local")
@@ -158,18 +158,6 @@ def current(device: torch.device) -> Stream | None:
     if (handle and runtime.capturing()) or runtime.green_sms():
         return None
     return _streams.get((device.index, handle)) or _streams.setdefault((device.index, handle), Stream(device))
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """To destroy another graph would invalidate the capture."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 @functools.cache
