@@ -299,8 +299,10 @@ def rewrite(
     def loaded(atom: Loaded) -> Loaded:
         return Loaded(new[atom.value], atom.extent)
 
+    moves: dict[Index, Index] = {}
+
     def move(index: Index) -> Index:
-        return index.substitute(axes, loaded)
+        return moves.get(index) or moves.setdefault(index, index.substitute(axes, loaded))
 
     for e in walk(roots):
         changes = not moved.isdisjoint(e.over | e.axes if isinstance(e, Reduced) else e.axes)

@@ -159,6 +159,10 @@ class Index:
         """Replaces all the given axes at once, and simplifies."""
         if not self.terms:
             return self
+        if len(self.terms) == 1 and type(self.constant) is int and not self.constant:
+            ((atom, c),) = self.terms.items()
+            if isinstance(atom, Axis) and type(c) is int and c == 1:  # Most indices are a bare axis.
+                return _rejoin(axes[atom]) if atom in axes else at(atom)
         parts = []
         for atom in self.terms:
             if isinstance(atom, Axis):

@@ -163,7 +163,8 @@ class Work:
             for e in exprs:
                 need: dict[Expr, None] = {}
                 for operand in e.operands:
-                    need.update(needs.get(operand, ()))
+                    if more := needs.get(operand):
+                        need = need | more if need else more
                 if e in earlier and (
                     e in large
                     or isinstance(e, RowResult)
