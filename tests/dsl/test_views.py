@@ -63,3 +63,14 @@ def test_reduce_a_selection_from_single_elements(device, check, fused):
         return x, b, torch.arange(8, device=device) % 4
 
     check(fused(define), eager, inputs)
+
+
+def test_a_read_that_wraps_round_near_the_end_stays_inside(device, check, fused):
+    def define(fd, x):
+        places = fd.ops.fmod(fd.ops.iota(x.size(0) * 2, 0, 1) + 4, x.size(0))
+        fd.add_output(fd.ops.index_select(x, places, 0))
+
+    def eager(x):
+        return x.roll(-4).repeat(2)
+
+    check(fused(define, static_sizes=True), eager, lambda: torch.randn(4102, device=device).bfloat16()[2:])
