@@ -26,7 +26,7 @@ from fusionfe.executor.codegen.kernel_ir import (
     used_values,
     written_buffers,
 )
-from fusionfe.ir.expr import Expr
+from fusionfe.ir.expr import Clamped, Expr, walk
 from fusionfe.ir.index import Axis, Index, at, flatten
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import Store
@@ -142,6 +142,11 @@ class _Hoister:
             loops |= self.variables[loop.axis]
         return loops
 
+    def _is_in_a_tile(self, e: Expr) -> bool:
+        value = self.values.get(e)
+        buffer = read_buffer(value.fetch.evaluated) if value and value.fetch else None
+        return isinstance(buffer, Array) and buffer.exchanged
+
     def _let(self, let: Let) -> None:
         if let.value in self.values:
             return
@@ -155,6 +160,9 @@ class _Hoister:
         is_on_chip = isinstance(buffer, Array)
         if buffer and is_on_chip:
             loops |= sum(1 << n for n, opened in enumerate(self.loops) if opened.writes(buffer))
+        if isinstance(e, Clamped) and any(map(self._is_in_a_tile, walk([e]))):
+            # Outside its item's guard, the thread would report whatever lies in its cell of the tile.
+            loops = (1 << len(self.loops)) - 1
 
         # What is on the chip already is read where it is needed, and not put in another array.
         target, inner = self._target(loops, may_copy=not is_on_chip)

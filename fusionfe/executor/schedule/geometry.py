@@ -261,8 +261,10 @@ class Geometry:
                 _refuse("rows of a block are peeled differently", not combine.is_local)
                 _refuse("rows of a block are peeled differently", combine.meeting != Meeting.LAUNCH)
         deferred = sum(self._scratch_bytes(combine) for phase, combine in self.combines if not phase)
-        is_too_much = max(self._reserved, deferred) > self.options.target.shared_per_block
-        _refuse("it needs more shared memory than a block can have", is_too_much)
+        target, least = self.options.target, max(self._reserved, deferred)
+        _refuse("it needs more shared memory than a block can have", least > target.shared_per_block)
+        if self.cooperative and least > target.shared_for(self.schedule.blocks_per_sm):
+            _refuse("its blocks cannot all be resident", self.blocks > target.sms * target.blocks_with(least))
         _refuse("it needs the whole GPU at once", self.options.shared_gpu and self.cooperative)
 
     @property
