@@ -116,15 +116,12 @@ class Frame:
         offset = self.index(e.offset)
         mask = e.mask and self._shared_mask(e.mask, not self._has_lane(offset))
         load = Load(e.dtype, e.buffer, offset, mask)
-        if form_of(load, self.lane, self.peeling) == Form.UNALIGNED and not self._walks_whole_run(e):
+        is_unaligned = self.peeling and form_of(load, self.lane, self.peeling) == Form.UNALIGNED
+        if is_unaligned and self.space.run_start(e) is None:
             # An unaligned load also reads the margins, where a mask may fail or an index wrap round.
             # A mask on the lane keeps it to single elements, even one that always holds.
             return Load(e.dtype, e.buffer, offset, (below(at(self.lane), self.width),))
         return load
-
-    def _walks_whole_run(self, e: Load) -> bool:
-        run = self.space.axes[-1]
-        return not e.mask and run not in (self.space.flat(e.offset) - at(run)).atoms()
 
     def _draw(self, e: Op, seed: Expr, offset: Expr, position: Expr) -> Expr:
         """One Philox block serves several lanes, if the compiler can see that they have the same one."""

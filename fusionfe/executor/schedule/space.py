@@ -156,11 +156,15 @@ class Space:
         # The margins let `load_unaligned` read past both ends of any vector.
         return Peel(space, aligned[lead] if lead else ZERO, (run - 2 * (vector - 1)) // vector)
 
+    def run_start(self, access: Access) -> Index | None:
+        """The first offset of an access that walks the whole last dimension contiguously."""
+        if access.mask or access.operands:
+            return None
+        start = self.flat(access.offset) - at(self.axes[-1])
+        return None if self.axes[-1] in start.atoms() else start
+
     def _run_starts(self) -> dict[Access, Index]:
-        """For the large accesses that walk the whole last dimension contiguously: their first offsets."""
-        direct = (access for access in self.nest.large if not access.mask and not access.operands)
-        starts = {access: self.flat(access.offset) - at(self.axes[-1]) for access in direct}
-        return {access: start for access, start in starts.items() if self.axes[-1] not in start.atoms()}
+        return {access: start for access in self.nest.large if (start := self.run_start(access)) is not None}
 
 
 space_of = functools.lru_cache(maxsize=64)(Space)
