@@ -17,6 +17,8 @@ if TYPE_CHECKING:  # For editors. At run time `__getattr__` loads them.
     from fusionfe import prims as prims
     from fusionfe.custom_op.function import differentiable
 
+__version__ = "0.2.0"
+
 __all__ = [
     "DataType",
     "FusionDefinition",

@@ -9,7 +9,7 @@ from importlib import metadata
 
 import torch
 
-from fusionfe import FusionDefinition
+from fusionfe import FusionDefinition, __version__
 from fusionfe.executor.runtime import cuda_runtime, disk_cache, emulator_available, nvrtc
 from fusionfe.explain import words
 
@@ -98,7 +98,7 @@ def _show(name: str, check: Callable[[], str], verdict: str = "MISSING") -> bool
 
 def main() -> int:
     """Returns 1 if the kernel fails."""
-    _show("fusionfe", lambda: _version("fusionfe") or "not installed; running from its folder")
+    _show("fusionfe", lambda: __version__)
     _show("Python", platform.python_version)
     _show("torch", lambda: str(torch.__version__))
     if sys.platform != "darwin":  # Neither exists for macOS.

@@ -137,7 +137,8 @@ class FusionDefinition(Boundary):
     ) -> Report:
         """What `execute` would do with these CUDA, CPU or meta tensors. Nothing is run.
 
-        `target` is "h100", "a100" or "b200". By default it is the inputs' GPU, or else an H100.
+        `target` is "t4", "a100", "l4", "l40s", "rtx4090", "h100", "h200", "b200" or "rtx5090". By default it
+        is the inputs' GPU, or else an H100.
         """
         self._check_defined()
         return explain(

@@ -256,6 +256,8 @@ def explain(
     device = check_inputs(program, inputs)
     if target is None:
         target = cuda_runtime(device.index).current_target() if device.type == "cuda" else "h100"
+    if not isinstance(target, str | Target):
+        raise TypeError(f"target must be the name of a card, such as 'h100', got {target!r}")
     options = options.resolved(target_named(target) if isinstance(target, str) else target)
     target = options.target
     find_overlaps = overlap_finder(inputs, device, written_slots(program))

@@ -2,6 +2,7 @@
 
 import torch
 
+import fusionfe
 from fusionfe import __main__ as doctor
 
 
@@ -9,6 +10,7 @@ def test_it_runs_a_kernel(capsys):
     assert doctor.main() == 0
     printed = capsys.readouterr().out
     assert torch.__version__ in printed and "matches torch" in printed
+    assert printed.split()[:2] == ["fusionfe", fusionfe.__version__]
 
 
 def test_it_says_how_to_mend_what_is_missing(monkeypatch, tmp_path, capsys):
