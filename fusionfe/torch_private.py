@@ -195,6 +195,13 @@ def unbacked_symbols(number: Any) -> set[Any]:
     return set(free_unbacked_symbols(number.node.expr))
 
 
+def free_symbols(values: Sequence[Any]) -> set[Any]:
+    """Those in the layouts of the tensors, and in the numbers."""
+    from torch.fx.experimental import symbolic_shapes
+
+    return set(symbolic_shapes.free_symbols(list(values)))
+
+
 def example_with(number: Any, unknown: int) -> int:
     """Its value in the traced call, had each number that was read from a tensor been `unknown`."""
     import sympy
@@ -720,6 +727,45 @@ def inductor_falls_back_for_random() -> bool:
     from torch._inductor import config
 
     return bool(config.fallback_random)
+
+
+def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of Inductor's options that a call of `torch.compile` sets."""
+    from torch._inductor import list_mode_options
+
+    named = {name.replace("-", "_"): value for name, value in options.items()}
+    known = set(inductor_options() if named else ())
+    return (list_mode_options(mode) if mode else {}) | {name: x for name, x in named.items() if name in known}
+
+
+def compile_with_inductor(module: Any, fakes: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """A function for a graph of ATen ops, from inside a backend. Dynamo takes over its guards."""
+    from torch._functorch import config as functorch
+    from torch._inductor import config, standalone_compile
+
+    mode = next(filter(None, map(fake_mode_of, fakes)))
+    remat = "remat_using_tags_for_fwd_loss_bwd_graph"
+    with (
+        torch._guards.tracing(torch._guards.TracingContext(mode)),
+        config.patch({**options, "triton.cudagraphs": False}),
+        functorch.patch({remat: False} if hasattr(functorch, remat) else {}),
+        torch.fx.traceback.preserve_node_meta(enable=False),
+        torch.no_grad(),
+        without_autocast(),
+    ):
+        with mode:
+            fakes = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
+        return standalone_compile(module, fakes, dynamic_shapes="from_tracing_context", aot=True)
+
+
+def inductor_bytes(compiled: Any) -> bytes:
+    return compiled.serialize()
+
+
+def inductor_function(data: bytes) -> Any:
+    from torch._inductor.standalone_compile import AOTCompiledArtifact
+
+    return AOTCompiledArtifact.deserialize(data)
 
 
 def aot_autograd(graph: Any, inputs: Sequence[Any], to_store: bool, **stages: Any) -> tuple[Any, Any]:

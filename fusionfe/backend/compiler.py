@@ -62,6 +62,7 @@ def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
         options_among(options),
         repr((mode, sorted(options.items()))),
         bool(options.get("triton.cudagraphs", torch_private.inductor_uses_cuda_graphs(mode))),
+        torch_private.inductor_settings(mode, options),
     )
 
 

@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.fx import GraphModule
@@ -36,6 +36,7 @@ class Settings:
     options: CompilerOptions
     given: str  # the mode and all the options, for the cache's key
     cuda_graphs: bool = False
+    inductor: Mapping[str, Any] = field(default_factory=dict)  # its own options, for `flex_attention`
 
 
 class Half:
@@ -106,7 +107,9 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
     forward: GraphModule | None = None  # if there is a backward
     halves: list[Half] = []
     is_whole = True
-    lower = functools.partial(lowered, fuse_random=settings.fuse_random, options=settings.options)
+    lower = functools.partial(
+        lowered, fuse_random=settings.fuse_random, options=settings.options, inductor=settings.inductor
+    )
 
     def compile_half(kind: str, half: GraphModule, _: Any) -> Half:
         nonlocal written, forward

@@ -130,6 +130,10 @@ class Placement:
             name in _SIZE_QUERIES or _is_arithmetic(node)
         ):
             return Place.NUMBER, None
+        if (
+            "outside_because" in node.meta
+        ):  # A rewrite has settled that it runs between definitions, and says why.
+            return Place.OUTSIDE, node.meta["outside_because"]
         if has_effects(node):
             return Place.OUTSIDE, _NO_RULE
         if _is_buffer_for_a_call(node):

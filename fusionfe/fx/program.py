@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from fusionfe import torch_private
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.signature import written_slots
+from fusionfe.fx.flex import hand_to_inductor
 from fusionfe.fx.host import Fused, Host, Kind, Step, Variable, replace_leaves, variables_in
 from fusionfe.fx.placement import Place, Placement, Region, has_effects, is_write
 from fusionfe.fx.recording import is_host_number, record
@@ -59,11 +60,19 @@ def lowered(
     strict: bool = False,
     fuse_random: bool = True,
     options: CompilerOptions = DEFAULT,
+    inductor: Mapping[str, Any] | None = None,
 ) -> Lowered:
-    """The graph's nodes must carry their fake values. With `strict`, an op left to ATen is an error."""
+    """The graph's nodes must carry their fake values. With `strict`, an op left to ATen is an error.
+
+    `inductor` has the options with which it compiles `flex_attention`. Without them that op runs in eager.
+    """
     _tidy(module)
+    if inductor is not None and not strict:
+        hand_to_inductor(module.graph, inductor)
     placement = Placement(module.graph, fuse_random)
-    bodies = _lower_bodies(module, kind, strict=strict, fuse_random=fuse_random, options=options)
+    bodies = _lower_bodies(
+        module, kind, strict=strict, fuse_random=fuse_random, options=options, inductor=inductor
+    )
     reports = [body.report for body in {id(body): body for body in bodies.values()}.values()]
     left = tuple(
         LeftToAten(op_name(node), reason, source_line(node))

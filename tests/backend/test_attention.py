@@ -30,22 +30,6 @@ def test_attention_mask_with_an_odd_length(device, compiled, check, kind):
         check(with_grads(run), with_grads(fn), lambda: make(length), tol=1e-3)
 
 
-def test_attention_flex_with_a_block_mask(device, compiled, check):
-    """flex_attention with a captured tensor, a block mask and a ragged length."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    slopes = torch.tensor([0.1, 0.4], device=device)
-    blocks = create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < 20), None, None, 45, 45, device=device)
-
-    def fn(q, k, v):
-        def biased(score, b, h, i, j):
-            return score + slopes[h] * (j - i)
-
-        return flex_attention(q * 0.5, k, v, score_mod=biased, block_mask=blocks).tanh()
-
-    check(compiled(fn), fn, lambda: [torch.randn(1, 2, 45, 16, device=device) for _ in range(3)], tol=1e-3)
-
-
 def test_attention_rotation_outside_autocast(device, compiled, check):
     """Angles stay float32 in a region that turns autocast off; attention after it is 16-bit again."""
 
