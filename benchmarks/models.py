@@ -1,9 +1,10 @@
-"""Whole training steps under fusionfe, Inductor and eager PyTorch, in one process with empty caches.
+"""Whole training steps under fusionfe, Inductor and eager PyTorch, with empty caches.
 
 A step is the forward and backward pass under bf16 autocast, with the loss and without the optimiser.
 """
 
 import argparse
+import contextlib
 import gc
 import json
 import os
@@ -13,13 +14,12 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusionfe
@@ -27,65 +27,37 @@ import fusionfe.prims
 
 from . import caches
 from .timing import synchronize
+from .turns import Alone, side_by_side
+from .workloads import training
+from .workloads.training import Task
 
 # fusionfe comes before Inductor, so that it pays for whatever the two share.
 COMPILERS = ("eager", "fusionfe", "inductor")
 LOSS_STEPS, LOSS_TOLERANCE = 20, 0.02
-FIRST_STEP_TARGET, MEMORY_TARGET = 0.6, 1.05
+FIRST_STEP_TARGET, MEMORY_TARGET = 0.6, 1.03
 
 
-@dataclass(frozen=True)
-class Task:
-    module: nn.Module
-    batch: tuple[Tensor, ...]
-    loss: Callable[..., Tensor]  # of the module and the batch
-    optimizer: Callable[[Any], torch.optim.Optimizer]  # with a rate at which eager's loss falls steadily
-
-
-def _resnet50(small: bool) -> Task:
-    from torchvision.models import resnet  # type: ignore[import-not-found]
-
-    module = resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1]) if small else resnet.resnet50()
-    images = torch.randn((8, 3, 64, 64) if small else (256, 3, 224, 224))
-    return Task(
-        module.to(memory_format=torch.channels_last),
-        (images.contiguous(memory_format=torch.channels_last), torch.randint(1000, images.shape[:1])),
-        lambda module, images, labels: F.cross_entropy(module(images), labels),
-        lambda parameters: torch.optim.SGD(parameters, lr=1e-4 if small else 2e-3, momentum=0.5),
-    )
-
-
-def _language_task(module: Any, shape: tuple[int, int], small: bool) -> Task:
-    return Task(
-        module,
-        (torch.randint(module.config.vocab_size, shape),),
-        lambda module, tokens: module(tokens, labels=tokens).loss,
-        lambda parameters: torch.optim.AdamW(parameters, lr=2e-3 if small else 1e-5),
-    )
-
-
-def _gpt2(small: bool) -> Task:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    sizes = {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 301, "bos_token_id": 0, "eos_token_id": 0}
-    module = GPT2LMHeadModel(GPT2Config.from_dict(sizes if small else {}))
-    module.loss_type = "ForCausalLM"  # Finding this default logs a warning, which Dynamo cannot trace.
-    return _language_task(module, (2, 16) if small else (16, 1024), small)
-
-
-def _llama(small: bool) -> Task:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    names = (
-        "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
-    )
-    sizes = (2, 32, 64, 4, 2, 256) if small else (4, 2048, 8192, 32, 8, 128256)
-    module = LlamaForCausalLM(LlamaConfig.from_dict(dict(zip(names.split(), sizes))))
-    return _language_task(module, (2, 16) if small else (4, 2048), small)
-
-
+_TRAINER = {"use_cache": False}
+_MASKED = {"use_cache": False, "masked": True}
 # With the most that fusionfe's step should take of Inductor's time.
-MODELS = {"resnet50": (_resnet50, 0.90), "gpt2": (_gpt2, 0.97), "llama": (_llama, 0.97)}
+MODELS: dict[str, tuple[Callable[[bool], Task], float]] = {
+    "resnet50": (training.resnet50, 0.90),
+    "gpt2": (training.gpt2, 0.97),
+    "llama": (training.llama, 0.97),
+    "gpt2_no_cache": (partial(training.gpt2, **_TRAINER), 0.75),
+    "gpt2_masked": (partial(training.gpt2, **_MASKED), 0.75),
+    "llama_no_cache": (partial(training.llama, **_TRAINER), 0.87),
+    "llama_masked": (partial(training.llama, **_MASKED), 0.87),
+    "convnext_tiny": (partial(training.from_timm, "convnext_tiny", 64), 1.0),
+    "efficientnet_b0": (partial(training.from_timm, "efficientnet_b0", 128), 1.0),
+    "swin_tiny": (partial(training.from_timm, "swin_tiny_patch4_window7_224", 64, drop_path_rate=0.0), 1.0),
+    "unet": (training.unet, 1.0),
+    "bert": (training.bert, 1.0),
+    "mamba2": (training.mamba2, 1.0),
+    "moe": (training.moe, 1.0),
+    "adamw": (training.adamw, 1.0),
+}
+SETS = {"main": list(MODELS)[:3], "trainers": list(MODELS)[3:7], "nine": list(MODELS)[7:]}
 
 
 def build(model: str, device: str, small: bool) -> Task:
@@ -103,6 +75,9 @@ def stepper(task: Task, compiler: str) -> Callable[[], Tensor]:
     loss_of = task.loss if compiler == "eager" else torch.compile(task.loss, backend=compiler, dynamic=False)
 
     def step() -> Tensor:
+        if task.optimizer is None:
+            with torch.no_grad():
+                return loss_of(task.module, *task.batch)
         task.module.zero_grad()
         with torch.autocast(task.batch[0].device.type, torch.bfloat16):
             loss = loss_of(task.module, *task.batch)
@@ -112,11 +87,16 @@ def stepper(task: Task, compiler: str) -> Callable[[], Tensor]:
     return step
 
 
-def losses(task: Task, step: Callable[[], Tensor], count: int = LOSS_STEPS) -> list[float]:
-    """Trains with dropout off."""
+def _without_dropout(task: Task) -> None:
     for module in task.module.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+
+
+def losses(task: Task, step: Callable[[], Tensor], count: int = LOSS_STEPS) -> list[float]:
+    """Trains with dropout off."""
+    assert task.optimizer
+    _without_dropout(task)
     optimizer, history = task.optimizer(task.module.parameters()), []
     for _ in range(count):
         history.append(step())
@@ -148,30 +128,73 @@ def top_kernels(step: Callable[[], Tensor], on_gpu: bool, most: int) -> str:
     return "\n".join(f"  {total / 1e3:8.3f} ms {count:5d}x  {name[:110]}" for name, total, count in rows)
 
 
-def _measure(model: str, compiler: str, options: argparse.Namespace) -> dict[str, Any]:
+def gradient_error(task: Task, step: Callable[[], Tensor]) -> float:
+    """The distance of a step's gradients from eager's in float32, over the norm of those."""
+
+    def gradients() -> Tensor:
+        return torch.cat([x.grad.flatten()[:4096] for x in task.module.parameters() if x.grad is not None])
+
+    _without_dropout(task)
+    task.module.zero_grad()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        task.loss(task.module, *task.batch).backward()
+    exact = gradients()
+    step()
+    return ((gradients() - exact).norm() / exact.norm()).item()
+
+
+def _measure(model: str, compiler: str, options: argparse.Namespace, alone: Alone) -> dict[str, Any]:
     on_gpu = options.device == "cuda"
+    torch.backends.cudnn.benchmark = True
     task = build(model, options.device, options.small)
     step, before = stepper(task, compiler), fusionfe.stats()
     with fusionfe.prims.reports() as reports:
-        result: dict[str, Any] = {"first_step_s": seconds_of(step)}
+        first = seconds_of(step)
+    result: dict[str, Any] = {"first_step_s": first} if options.jobs == 1 else {}
     seconds_of(step, 2)
     if on_gpu:
+        torch.cuda.empty_cache()  # for the other processes
         torch.cuda.reset_peak_memory_stats()
-    # Several steps in a row, as in training: the host runs ahead of the GPU.
-    result["step_ms"] = statistics.median(seconds_of(step, options.steps) for _ in range(3)) * 1e3
-    result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else float("nan")
+    with alone():
+        seconds_of(step)
+        # Several steps in a row, as in training: the host runs ahead of the GPU.
+        result["step_ms"] = statistics.median(seconds_of(step, options.steps) for _ in range(3)) * 1e3
+        result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else float("nan")
+        if options.profile:
+            print(*reports, top_kernels(step, on_gpu, options.profile), sep="\n")
+        if compiler == "fusionfe":
+            result["kernels_compiled"] = fusionfe.stats().compilations - before.compilations
+        if options.gradients and task.optimizer:  # In its turn, as float32 takes much memory.
+            result["gradient_error"] = gradient_error(task, step)
+            torch.cuda.empty_cache()
+    print(f"{model} {compiler}: " + ", ".join(f"{k} {v:.4g}" for k, v in result.items()), flush=True)
     if compiler == "fusionfe":
-        result["kernels_compiled"] = fusionfe.stats().compilations - before.compilations
         result["left_to_aten"] = Counter(left.op for report in reports for left in report.left_to_aten)
-    print(
-        f"{model} {compiler}: "
-        + ", ".join(f"{k} {v:.4g}" for k, v in result.items() if not isinstance(v, dict))
-    )
-    if options.profile:
-        print(*reports, top_kernels(step, on_gpu, options.profile), sep="\n")
-    if compiler != "inductor" and not options.no_losses:
+    if compiler != "inductor" and task.optimizer and not options.no_losses:
         result["losses"] = losses(task, step)
     return result
+
+
+def _attempt(model: str, compiler: str, options: argparse.Namespace, alone: Alone) -> dict[str, Any]:
+    try:
+        return _measure(model, compiler, options, alone)
+    except Exception as error:  # The other figures are still worth having.
+        traceback.print_exc()
+        return {"error": repr(error)}
+    finally:
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+        sys.stdout.flush()
+
+
+def _means(everything: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
+    pairs = [(results.get("fusionfe", {}), results.get("inductor", {})) for results in everything.values()]
+    for figure in ("step_ms", "peak_gib"):
+        ratios = [ours[figure] / other[figure] for ours, other in pairs if figure in ours and figure in other]
+        if len(ratios) > 1:
+            mean = statistics.geometric_mean(ratios)
+            yield f"{figure} over {len(ratios)} models: {mean:.3f} of Inductor's, at most {max(ratios):.3f}"
 
 
 def _verdicts(model: str, results: dict[str, dict[str, Any]]) -> tuple[list[str], bool]:
@@ -185,6 +208,10 @@ def _verdicts(model: str, results: dict[str, dict[str, Any]]) -> tuple[list[str]
             lines.append(
                 f"{figure} {ratio:.3f} of Inductor's ({'meets' if ratio <= target else 'MISSES'} {target})"
             )
+    if "gradient_error" in ours and "gradient_error" in eager:
+        lines.append(
+            f"gradients {ours['gradient_error']:.2%} from float32's, eager's {eager['gradient_error']:.2%}"
+        )
     if "losses" in ours and "losses" in eager:
         gaps = [abs(got - want) / abs(want) for got, want in zip(ours["losses"], eager["losses"])]
         is_right = all(gap <= LOSS_TOLERANCE for gap in gaps)
@@ -198,7 +225,9 @@ def _verdicts(model: str, results: dict[str, dict[str, Any]]) -> tuple[list[str]
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", help=f"some of {' '.join(MODELS)} (default: all)")
+    add("models", nargs="*", help=f"some of {' '.join(MODELS)}, or the sets {' '.join(SETS)} (default: main)")
+    add("--jobs", type=int, default=1, help="processes that compile side by side, and time one at a time")
+    add("--gradients", action="store_true", help="compare the gradients with float32's")
     add("--compilers", default=",".join(COMPILERS), help="default: %(default)s")
     add(
         "--profile", nargs="?", type=int, const=25, default=0, metavar="N", help="print the N slowest kernels"
@@ -216,35 +245,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     compilers = options.compilers.split(",")
-    for asked, known in ((options.models, MODELS), (compilers, COMPILERS)):
+    for asked, known in ((options.models, [*MODELS, *SETS]), (compilers, COMPILERS)):
         if unknown := [name for name in asked if name not in known]:
             parser.error(f"unknown name {unknown[0]!r}: choose from {', '.join(known)}")
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
+    if options.steps < 1 or options.jobs < 1:
+        parser.error("--steps and --jobs must be at least 1")
     if options.device == "cuda" and not torch.cuda.device_count():
         parser.error("no CUDA device is visible; --device cpu --small runs without one")
     options.out.mkdir(parents=True, exist_ok=True)
-    torch.backends.cudnn.benchmark = True
     card = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
-    everything: dict[str, Any] = {"device": card, "torch": torch.__version__, "models": {}}
+    names = dict.fromkeys(model for name in options.models or ["main"] for model in SETS.get(name, [name]))
+    found: dict[str, dict[str, Any]] = {model: {} for model in names}
     print(f"{card}, torch {torch.__version__}", flush=True)
+    jobs = [(model, name, options) for model in names for name in COMPILERS if name in compilers]
+    in_turn = ((job, _attempt(*job, contextlib.nullcontext)) for job in jobs)
     failed = False
-    for model in options.models or MODELS:
-        results = everything["models"][model] = {}
-        for compiler in (name for name in COMPILERS if name in compilers):
-            try:
-                results[compiler] = _measure(model, compiler, options)
-            except Exception as error:  # The other figures are still worth having.
-                traceback.print_exc()
-                results[compiler] = {"error": repr(error)}
-            torch.compiler.reset()
-            gc.collect()
-            torch.cuda.empty_cache()
-            (options.out / "models.json").write_text(json.dumps(everything, indent=1))
-            sys.stdout.flush()
-        lines, is_right = _verdicts(model, results)
-        print(*(f"{model}: {line}" for line in lines), sep="\n", flush=True)
-        failed |= not is_right
+    for (model, name, _), result in (
+        side_by_side(_attempt, jobs, options.jobs) if options.jobs > 1 else in_turn
+    ):
+        found[model][name] = result or {"error": "its process died"}
+        everything = {"device": card, "torch": torch.__version__, "models": found}
+        (options.out / "models.json").write_text(json.dumps(everything, indent=1))
+        if found[model].keys() == set(compilers):
+            lines, is_right = _verdicts(model, found[model])
+            print(*(f"{model}: {line}" for line in lines), sep="\n", flush=True)
+            failed |= not is_right
+    print(*_means(found), sep="\n")
     return int(failed)
 
 

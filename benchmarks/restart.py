@@ -112,7 +112,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(json.dumps(_first_step(options)))
         return 0
     agree = True
-    for name in options.models or models.MODELS:
+    for name in options.models or models.SETS["main"]:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             agree &= _measure(name, options, Path(folder))
     return int(not agree)

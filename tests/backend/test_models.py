@@ -25,7 +25,7 @@ def small_resnet(small):
     )
 
 
-@pytest.mark.parametrize("model", models.MODELS)
+@pytest.mark.parametrize("model", models.SETS["main"])
 def test_loss_follows_eager(model, backend, device, compiled, monkeypatch, request):
     if backend == "reference":
         pytest.skip("the emulator checks the same lowering")

@@ -1,0 +1,163 @@
+"""Whole models with their losses. Each function takes `small`, which gives a version that a CPU can train."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Task:
+    module: nn.Module
+    batch: tuple[Tensor, ...]
+    loss: Callable[..., Tensor]  # of the module and the batch
+    # With a rate at which eager's loss falls steadily. None if `loss` is the whole step, with no backward.
+    optimizer: Callable[[Any], torch.optim.Optimizer] | None
+
+
+def _adamw(small: bool) -> Callable[[Any], torch.optim.Optimizer]:
+    return functools.partial(torch.optim.AdamW, lr=2e-3 if small else 1e-5)
+
+
+def _classifier(module: nn.Module, shape: tuple[int, ...], optimizer: Any) -> Task:
+    images = torch.randn(shape).contiguous(memory_format=torch.channels_last)
+    return Task(
+        module.to(memory_format=torch.channels_last),
+        (images, torch.randint(1000, shape[:1])),
+        lambda module, images, labels: F.cross_entropy(module(images), labels),
+        optimizer,
+    )
+
+
+def resnet50(small: bool) -> Task:
+    from torchvision.models import resnet  # type: ignore[import-not-found]
+
+    return _classifier(
+        resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1]) if small else resnet.resnet50(),
+        (8, 3, 64, 64) if small else (256, 3, 224, 224),
+        functools.partial(torch.optim.SGD, lr=1e-4 if small else 2e-3, momentum=0.5),
+    )
+
+
+def from_timm(name: str, batch: int, small: bool, **options: Any) -> Task:
+    import timm  # type: ignore[import-not-found]
+
+    module = timm.create_model(name, **options)
+    return _classifier(module, (2 if small else batch, 3, 224, 224), _adamw(False))
+
+
+def _language(module: Any, shape: tuple[int, int], small: bool, masked: bool = False, **given: Any) -> Task:
+    tokens = torch.randint(module.config.vocab_size, (2, 16) if small else shape)
+
+    def loss(module: Any, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        return module(input_ids=tokens, attention_mask=mask, labels=tokens, **given).loss
+
+    return Task(module, (tokens, torch.ones_like(tokens)) if masked else (tokens,), loss, _adamw(small))
+
+
+def _transformer(name: str, head: str, **config: Any) -> Any:
+    import transformers
+
+    return getattr(transformers, name + head)(getattr(transformers, f"{name}Config")(**config))
+
+
+def gpt2(small: bool, **call: Any) -> Task:
+    sizes = {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 301, "bos_token_id": 0, "eos_token_id": 0}
+    module = _transformer("GPT2", "LMHeadModel", **(sizes if small else {}))
+    module.loss_type = "ForCausalLM"  # Finding this default logs a warning, which Dynamo cannot trace.
+    return _language(module, (16, 1024), small, **call)
+
+
+def llama(small: bool, **call: Any) -> Task:
+    names = (
+        "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+    )
+    sizes = (2, 32, 64, 4, 2, 256) if small else (4, 2048, 8192, 32, 8, 128256)
+    module = _transformer("Llama", "ForCausalLM", **dict(zip(names.split(), sizes)))
+    return _language(module, (4, 2048), small, **call)
+
+
+def bert(small: bool) -> Task:
+    tiny = {"hidden_size": 24, "intermediate_size": 48, "vocab_size": 301} if small else {}
+    steady = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    module = _transformer("Bert", "ForMaskedLM", num_hidden_layers=1 if small else 4, **steady, **tiny)
+    return _language(module, (32, 512), small)
+
+
+def moe(small: bool) -> Task:
+    names = "hidden_size num_experts moe_intermediate_size num_attention_heads vocab_size"
+    sizes = dict(zip(names.split(), (32, 8, 16, 4, 256) if small else (1024, 32, 512, 16, 32000)))
+    module = _transformer("Qwen3Moe", "ForCausalLM", num_hidden_layers=2, **sizes)
+    return _language(module, (4, 1024), small, use_cache=False)
+
+
+def mamba2(small: bool) -> Task:
+    names = "hidden_size num_heads state_size chunk_size vocab_size"
+    sizes = dict(zip(names.split(), (64, 2, 8, 8, 256) if small else (768, 24, 64, 64, 32000)))
+    module = _transformer("Mamba2", "ForCausalLM", num_hidden_layers=2, n_groups=1, **sizes)
+    return _language(module, (2, 1024), small, use_cache=False)
+
+
+class _Residual(nn.Module):
+    def __init__(self, given: int, made: int) -> None:
+        super().__init__()
+        self.first, self.second = (
+            nn.Sequential(nn.GroupNorm(32, width), nn.SiLU(), nn.Conv2d(width, made, 3, padding=1))
+            for width in (given, made)
+        )
+        self.time = nn.Linear(256, made)
+        self.skip = nn.Identity() if given == made else nn.Conv2d(given, made, 1)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        return self.skip(x) + self.second(self.first(x) + self.time(F.silu(time))[..., None, None])
+
+
+class _UNet(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        widths = [(1, 1), (1, 2), (2, 2), (4, 2), (3, 1)]
+        self.first = nn.Conv2d(3, width, 3, padding=1)
+        self.blocks = nn.ModuleList(_Residual(given * width, made * width) for given, made in widths)
+        self.last = nn.Conv2d(width, 3, 3, padding=1)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        fine = self.blocks[0](self.first(x), time)
+        coarse = self.blocks[1](F.avg_pool2d(fine, 2), time)
+        x = self.blocks[2](F.avg_pool2d(coarse, 2), time)
+        for block, skipped in (self.blocks[3], coarse), (self.blocks[4], fine):
+            x = block(torch.cat([F.interpolate(x, scale_factor=2), skipped], 1), time)
+        return self.last(x)
+
+
+def unet(small: bool) -> Task:
+    """As in diffusion models, and left in torch's default layout."""
+    batch, side = (2, 8) if small else (32, 64)
+    return Task(
+        _UNet(32 if small else 128),
+        (torch.randn(batch, 3, side, side), torch.randn(batch, 256)),
+        lambda module, images, time: F.mse_loss(module(images, time), images),
+        _adamw(False),
+    )
+
+
+def adamw(small: bool) -> Task:
+    """Clipping and an optimiser's step, over parameters like GPT-2's."""
+    width, layers = (8, 1) if small else (768, 12)
+    layer = [shape for rows in (3, 1, 4) for shape in ((rows * width, width), (rows * width,))]
+    layer += [(width, 4 * width), (width,), (width,), (width,)]
+    module = nn.ParameterList(torch.randn(shape) for shape in [(50257, width), *layer * layers])
+    parameters = list(module)
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    optimizer = torch.optim.AdamW(parameters, lr=torch.tensor(1e-5), capturable=parameters[0].is_cuda)
+
+    def update(_: nn.Module) -> Tensor:
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        return parameters[1]
+
+    return Task(module, (), update, None)
