@@ -12,6 +12,7 @@ from fusionfe import torch_private
 from fusionfe.autodiff.autograd import with_full_backward
 from fusionfe.autodiff.replay import Forward, Replay
 from fusionfe.backend.cudagraphs import with_cuda_graphs
+from fusionfe.backend.passes.masks import drop_plain_masks
 from fusionfe.backend.passes.mutations import mutate_in_place
 from fusionfe.backend.passes.partition import partition
 from fusionfe.backend.passes.rewrites import speed_up
@@ -117,6 +118,8 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
             forward = half
         elif kind == "inference":
             speed_up(half.graph)
+            if not settings.cuda_graphs:
+                drop_plain_masks(half.graph)
         if kind == "backward":  # Nothing says which of its inputs overlap.
             mutate_in_place(half.graph, None)
         else:
@@ -146,7 +149,9 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
             fw_compiler=functools.partial(compile_half, "forward"),
             bw_compiler=compile_backward,
             inference_compiler=functools.partial(compile_half, "inference"),
-            partition_fn=functools.partial(partition, fuse_random=settings.fuse_random),
+            partition_fn=functools.partial(
+                partition, fuse_random=settings.fuse_random, may_wait=not settings.cuda_graphs
+            ),
             decompositions=decompositions(settings.fuse_random),
         )
     except Untraceable as what:

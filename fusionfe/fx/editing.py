@@ -1,6 +1,6 @@
 """Helpers for rewriting a traced graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,22 +40,43 @@ def source(node: Node, *skipped: Any) -> Node:
 class Before:
     """Adds nodes in front of one that is being rewritten."""
 
-    def __init__(self, anchor: Node) -> None:
-        self._anchor = anchor
+    def __init__(self, anchor: Node, like: Node | None = None) -> None:
+        """The new nodes inherit from `like`, which by default is the anchor."""
+        self._anchor, self._like = anchor, like or anchor
 
     def node(self, target: Callable[..., Any], args: tuple[Any, ...], value: Any, **kwargs: Any) -> Node:
         with self._anchor.graph.inserting_before(self._anchor):
             node = self._anchor.graph.call_function(target, args, kwargs)
         node.meta.update(
-            {key: self._anchor.meta[key] for key in _INHERITED if key in self._anchor.meta}, val=value
+            {key: self._like.meta[key] for key in _INHERITED if key in self._like.meta}, val=value
         )
         return node
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """A node whose fake value is found by running the op."""
-        mode = torch_private.fake_mode_of(tensors_in(traced(self._anchor))[0])
+        mode = torch_private.fake_mode_of(tensors_in(traced(self._like))[0])
         with mode, torch_private.python_dispatcher():
             return self.node(op, args, op(*map_arg(args, traced), **kwargs), **kwargs)
+
+    def trace(self, function: Callable[..., Any], operands: Sequence[Node], decompositions: Any) -> Any:
+        """Adds the ops that the function calls on these nodes' values, and gives the nodes of its result."""
+        fakes = list(map(traced, operands))
+        with (
+            torch_private.fake_mode_of(tensors_in(fakes)[0]),
+            torch.no_grad(),
+            torch_private.without_autocast(),
+        ):
+            fakes = [
+                x.detach() if isinstance(x, torch.Tensor) else x for x in fakes
+            ]  # Two may be one tensor.
+            graph = torch_private.trace_again(function, fakes, decompositions).graph
+        graph.eliminate_dead_code()
+        copies = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
+        for node in graph.nodes:
+            if node.op == "call_function":
+                args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+                copies[node] = self.node(node.target, args, traced(node), **kwargs)
+        return map_arg(outputs(graph), copies.__getitem__)
 
     def sizes(self, x: Node) -> list[Any]:
         """As arguments, these carry x's sizes into a backward graph that does not get x."""

@@ -244,15 +244,15 @@ MASKS = {
     "additive": (True, lambda n, device: torch.full((n, n), -torch.inf, device=device).triu(1)),
     "window": (False, lambda n, device: _ordered(n, device).triu(-2)),
     "finite": (False, lambda n, device: torch.full((n, n), -1.0, device=device).triu(1)),
-    "one_row": (False, lambda n, device: _ordered(1, device)),
+    "one_element": (True, lambda n, device: _ordered(1, device)),  # It hides nothing.
     "edited": (False, _edited_through_a_view),
 }
 
 
 @pytest.mark.parametrize("name", MASKS)
 def test_constant_causal_mask_becomes_a_flag(device, compiled, graphs, name):
-    is_causal, make_mask = MASKS[name]
-    if (name, device) == ("one_row", "cuda"):
+    is_dropped, make_mask = MASKS[name]
+    if (name, device) == ("one_element", "cuda"):
         pytest.skip("torch's own attention kernel refuses a mask that is expanded along the keys")
 
     def fn(packed):
@@ -263,7 +263,7 @@ def test_constant_causal_mask_becomes_a_flag(device, compiled, graphs, name):
 
     compare(compiled, fn, leaf(2, 8, 3, 4, 16, device=device), tol=2e-3)
     makes_mask = {"aten.arange", "aten.full"} & graphs[0].fused.keys()
-    assert bool(makes_mask) != is_causal
+    assert bool(makes_mask) != is_dropped
     assert "aten.cat" not in graphs[0].fused
 
 

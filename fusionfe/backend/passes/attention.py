@@ -15,7 +15,9 @@ from torch.fx.node import map_arg
 
 from fusionfe import torch_private
 from fusionfe.backend.passes.effects import never_change, only_reads
+from fusionfe.backend.passes.masks import HIDDEN
 from fusionfe.backend.workarounds.pitfalls import name_of, tensor_of
+from fusionfe.fx.attention import attention
 from fusionfe.fx.editing import calls
 from fusionfe.fx.traced import is_static, same
 
@@ -24,20 +26,32 @@ _NOT_CONSTANT = ("empty", "new_empty", "scaled_dot_product_attention")
 
 
 def simplify_attention(module: GraphModule) -> None:
-    is_causal = functools.cache(_is_causal)
-    nodes = list(calls(module.graph, F.scaled_dot_product_attention))
-    for node in nodes:
-        named: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | node.kwargs
-        if (result := _plain_tensor(node)) is None:
+    in_place_of = functools.cache(_in_place_of)
+    for part in module.modules():  # A checkpointed region is a graph of its own.
+        if not isinstance(part, GraphModule):
             continue
-        for name in ("key", "value"):
-            named[name] = _before_empty_cache(named[name], result.dtype)
-        mask = named.get("attn_mask")
-        if mask is not None and not named.get("is_causal") and is_causal(mask):
-            named |= {"attn_mask": None, "is_causal": True}
-        node.args, node.kwargs = tuple(named.pop(name) for name in _PARAMETERS[:3]), named
-    if nodes:
-        module.recompile()
+        nodes = [
+            node
+            for node in calls(part.graph, F.scaled_dot_product_attention)
+            if _plain_tensor(node) is not None
+        ]
+        for node in nodes:
+            named: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | node.kwargs
+            if part is module:  # The proofs do not reach beyond one graph.
+                for name in ("key", "value"):
+                    named[name] = _before_empty_cache(named[name], _plain_tensor(node).dtype)
+                if (mask := named.get("attn_mask")) is not None and not named.get("is_causal"):
+                    named |= in_place_of(mask)
+            node.args, node.kwargs = tuple(named.pop(name) for name in _PARAMETERS[:3]), named
+        for node in nodes:  # Last, as the proofs know only torch's function.
+            if _has_fused_kernels(_plain_tensor(node)):
+                node.target = attention
+        if nodes:
+            part.recompile()
+
+
+def _has_fused_kernels(result: Tensor) -> bool:
+    return result.is_cuda and result.dtype in (torch.float16, torch.bfloat16)
 
 
 def _plain_tensor(node: Any) -> Any:
@@ -46,20 +60,23 @@ def _plain_tensor(node: Any) -> Any:
     return value if torch_private.fake_mode_of(value) else None
 
 
-def _is_causal(mask: Node) -> bool:
-    """Whether the mask is a constant that lets each query attend to the keys up to its own position."""
+def _in_place_of(mask: Node) -> dict[str, Any]:
+    """The arguments that say the same as a constant mask which hides nothing, or only the later keys."""
     like = _plain_tensor(mask)
-    if like is None or like.ndim < 2 or not is_static(like.shape) or like.shape[-1] != like.shape[-2]:
-        return False
-    # A mask of one element is broadcast. Any other has as many rows and columns as queries and keys.
-    if like.shape[-1] < 2 or like.requires_grad or (values := _constant(mask)) is None:
-        return False
+    if like is None or not is_static(like.shape) or like.requires_grad or (values := _constant(mask)) is None:
+        return {}
     with torch_private.without_modes():
-        allowed = torch.ones(like.shape[-2:], dtype=torch.bool, device=like.device).tril()
-        expected = allowed if like.dtype == torch.bool else torch.where(allowed, 0, -torch.inf)
         # An expanded dim repeats one element, and comparing all of it would take memory for each.
-        distinct = values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
-        return bool((distinct == expected).all())
+        values = values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
+        is_boolean = like.dtype == torch.bool
+        seen, hidden = (values, ~values) if is_boolean else (values == 0, values.double() <= HIDDEN)
+        if seen.all():
+            return {"attn_mask": None}
+        # A mask of one element is broadcast. Any other square has the numbers of queries and keys.
+        if like.ndim < 2 or like.shape[-1] != like.shape[-2] or like.shape[-1] < 2:
+            return {}
+        earlier = torch.ones(like.shape[-2:], dtype=torch.bool, device=values.device).tril()
+        return {"attn_mask": None, "is_causal": True} if torch.where(earlier, seen, hidden).all() else {}
 
 
 def _constant(root: Node) -> Tensor | None:

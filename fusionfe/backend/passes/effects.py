@@ -18,7 +18,8 @@ _COMPUTING = """
     linear logical_and logical_not logical_or lt masked_fill matmul max mean min mm mod mul ne neg new_empty
     new_full new_ones new_zeros ones ones_like or_ outer pow repeat repeat_interleave rms_norm roll rsqrt
     scaled_dot_product_attention sigmoid sin size softmax sqrt stack sub sum tanh tensor tril triu truediv
-    where zeros zeros_like
+    where zeros zeros_like bitwise_and bitwise_not bitwise_or rsub xor
+    __and__ __eq__ __ge__ __gt__ __invert__ __le__ __lt__ __ne__ __or__
 """
 # These only read their arguments too, but the result may share the first one's memory.
 _VIEWING = """

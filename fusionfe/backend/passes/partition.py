@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusionfe import torch_private
+from fusionfe.backend.passes.masks import drop_plain_masks
 from fusionfe.backend.passes.rewrites import CASTS, speed_up, widen_in_product
 from fusionfe.backend.workarounds.draws import RECOMPUTED, keep_draws, refuse_draws_in_subgraphs
 from fusionfe.backend.workarounds.saving import (
@@ -42,8 +43,15 @@ _SELECTIONS = {
 
 
 def partition(
-    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, fuse_random: bool, **options: Any
+    joint: GraphModule,
+    inputs: Any,
+    *,
+    num_fwd_outputs: int,
+    fuse_random: bool,
+    may_wait: bool,
+    **options: Any,
 ) -> Any:
+    """With `may_wait` the forward may make the host wait for the GPU, which no CUDA graph can hold."""
     graph = joint.graph
     graph.eliminate_dead_code()
     check_gradients_are_only_read(graph)
@@ -94,6 +102,8 @@ def partition(
     written += [*torch_private.inputs_written_afterwards(graph), *buffers]
     halves = Halves(joint, inputs, num_fwd_outputs, **options)
     keep_draws(halves, can_seed)
+    if may_wait and not torch_private.traces_backward_again():
+        drop_plain_masks(halves.forward.graph, halves.backward.graph, halves.save)
     halves.save_old_values({node.name for node in written})
     for buffer, stand_in in buffers.items():
         halves.pass_buffer(buffer.name, stand_in.name)
