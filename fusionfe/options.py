@@ -22,6 +22,9 @@ class Options:
     The same names are keys of `torch.compile(options=)` and of the prims executor's `executor_parameters`.
     """
 
+    batch_invariant: bool = False
+    """In generated kernels, a row's result has the same bits whatever its place and the batch's size."""
+
     shared_gpu: bool | None = None
     """No kernel needs the whole GPU at once, so none waits for another stream's kernels, such as NCCL's.
 
@@ -29,6 +32,9 @@ class Options:
     """
 
     def __post_init__(self) -> None:
+        for name in ("batch_invariant",):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}")
         if self.shared_gpu not in (True, False, None):
             raise TypeError(f"shared_gpu must be True, False or None, got {self.shared_gpu!r}")
 
@@ -61,7 +67,9 @@ class CompilerOptions(Options):
     def resolved(self, target: Target) -> CompilerOptions:
         """With nothing left open, for a call that would run on `target` now."""
         shared = has_peers() if self.shared_gpu is None else self.shared_gpu
-        deterministic = self.deterministic or torch.are_deterministic_algorithms_enabled()
+        deterministic = (
+            self.deterministic or self.batch_invariant or torch.are_deterministic_algorithms_enabled()
+        )
         return dataclasses.replace(
             self, shared_gpu=shared, deterministic=deterministic, planned_for=self.planned_for or target
         )

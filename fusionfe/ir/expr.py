@@ -187,6 +187,27 @@ class Reduced(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Ordered(Reduced):
+    """A batch-invariant reduction. `position` numbers its elements, however its axes are split."""
+
+    position: Index
+
+    @property
+    def along(self) -> tuple[Axis, ...]:
+        return _outermost_first(self.position)
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        position = move(self.position)
+        over = frozenset(a for a in position.atoms() if isinstance(a, Axis))
+        return Ordered(self.dtype, self.kind, tuple(map(rename, self.inputs)), over, position)
+
+
+def _outermost_first(position: Index) -> tuple[Axis, ...]:
+    terms = position.terms
+    return tuple(sorted((a for a in terms if isinstance(a, Axis)), key=lambda a: -value_of(terms[a])))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Field(Expr):
     state: Expr
     name: str
@@ -250,9 +271,7 @@ class RowOp(Expr):
 
     @property
     def along(self) -> tuple[Axis, ...]:
-        """Outermost first."""
-        terms = self.position.terms
-        return tuple(sorted((a for a in terms if isinstance(a, Axis)), key=lambda a: -value_of(terms[a])))
+        return _outermost_first(self.position)
 
     @property
     def arguments(self) -> tuple[Expr, ...]:

@@ -154,7 +154,8 @@ class _Entries:
         run = max(1 << math.ceil(math.log2(value_of(self.count)) / 3), 32)
         places: Node | None = order
         terms, span, length = [], run, constant(run, INT)
-        while span <= run * run and self.count >= 4 * span:
+        # Where runs begin depends on the other rows' entries.
+        while span <= run * run and self.count >= 4 * span and not self.scope.options.batch_invariant:
             first = apply("floordiv", apply("add", start, constant(run - 1, INT)), length)
             last = apply("maximum", first, apply("floordiv", end, length))
             gap = apply("mul", first, length), apply("mul", last, length)
@@ -215,6 +216,7 @@ def _accumulated(
     source, values = cast(source, wide), product(source.shape)
     must_sort = (repeats and is_float and not kind.selects) or wide not in _ATOMIC
     is_sparse = include_self and reduce != "mean" and 8 * entries.count < entries.rows
+    is_sparse &= not (is_float and entries.scope.options.batch_invariant)  # It rounds at another point.
     can_sort = entries.count < 2**30 and entries.rows < 2**30
     if is_sparse and can_sort and (must_sort or wide != dtype):
         return entries.reduced_by_entry(kind, base, source)

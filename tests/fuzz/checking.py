@@ -42,7 +42,7 @@ def _options(case, target):
         return options
     rng = random.Random(case.schedules)
     options = replace(options, planned_for=_smaller(target, rng), shared_gpu=case.schedules % 7 == 1)
-    options = replace(options, deterministic=case.schedules % 5 < 2)
+    options = replace(options, deterministic=case.schedules % 5 < 2, batch_invariant=case.schedules % 11 == 3)
     if case.schedules % 8 == 1:  # Indices have 64 bits, as they do for huge tensors.
         options = replace(options, int_limit=0)
     if case.schedules % 3 == 1:  # Small tensors are treated as large ones are.

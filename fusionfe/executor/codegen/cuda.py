@@ -12,6 +12,7 @@ import torch
 from fusionfe.executor.codegen import kernel_ir as ir
 from fusionfe.executor.codegen.cuda_values import Operand, Values
 from fusionfe.executor.runtime.interface import Kernel
+from fusionfe.executor.runtime.sources import BATCH_INVARIANT
 from fusionfe.ir.expr import Expr, Literal, Load, walk
 from fusionfe.ir.index import Axis, Index
 from fusionfe.ir.nest import Store
@@ -262,6 +263,7 @@ class _Renderer(Values):
         return "\n".join(
             [
                 f"// {function.comment}",
+                *([BATCH_INVARIANT] if function.batch_invariant else []),
                 *(f'#include "{header}"' for header in sorted(self.headers)),
                 "",
                 *self.structs,

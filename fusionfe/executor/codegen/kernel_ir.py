@@ -317,6 +317,7 @@ class Function:
     cooperative: bool = False
     hinted: tuple[tuple[Buffer, str], ...] = ()  # buffers whose vector stores have a `Hint` of types.cuh
     zeroed: Buffer | None = None  # a workspace that must start as zeros
+    batch_invariant: bool = False
 
 
 def actions(body: Iterable[Statement]) -> Iterator[Statement]:

@@ -39,9 +39,9 @@ class _Lowering:
         self.geometry = geometry = thread.geometry
         self.work, self.staging = geometry.work, geometry.schedule.staging
         index_dtype = torch.int64 if wide_indices else torch.int32
-        self.meanings = Meanings(
-            self._result, approximable(geometry.nest), index_dtype, bool(thread.tile_dims)
-        )
+        # What may be approximated depends on where kernels are cut, and that on the size of a batch.
+        approximated = set() if geometry.options.batch_invariant else approximable(geometry.nest)
+        self.meanings = Meanings(self._result, approximated, index_dtype, bool(thread.tile_dims))
         self.items = [Items(items) for items in geometry.ranges]
         self.known: Slots = {}  # what waits in a slot that is not an item's own
         self.combines = [(phase, States(thread, combine)) for phase, combine in geometry.combines]
@@ -221,6 +221,8 @@ class _Lowering:
         spaces = ["registers", "global", "shared"] if number else ["global", "registers", "shared"]
         if self.staging.depth > 1:  # Only a row's ends are in registers, and they arrive last.
             spaces = ["shared", "registers", "global"]
+        if in_order := bool(self.geometry.order and phase.reductions):
+            spaces = ["registers", "shared", "global"]
         if number == 0 and all(items.range.space != "global" for items in self.items):
             self._fetch(tile, "registers")
         transposes = {
@@ -231,7 +233,9 @@ class _Lowering:
             if number == 0 and space == "registers":
                 self._fetch(tile, space)
             for items in (items for items in self.items if items.range.space == space):
-                backwards = number % 2 == 1 and space == "global" and not self.geometry.nest.row_ops
+                backwards = (
+                    number % 2 == 1 and space == "global" and not (self.geometry.nest.row_ops or in_order)
+                )
                 items.sweep(
                     tile, phase, self.known, self.states, outgoing, backwards, refills.get(items.range)
                 )
@@ -358,4 +362,5 @@ def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> 
             if g.schedule.store_hint != "CACHED"
         ),
         builder.zeroed,
+        batch_invariant=first.options.batch_invariant,
     )

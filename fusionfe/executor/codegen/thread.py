@@ -71,8 +71,9 @@ class Thread:
     def position(self, d: int, tile: Index, step: Index, thread: Index) -> Index:
         """In vectors. `tile` is the block's number where blocks cover the dimension together."""
         dim, run = self.geometry.dims[d], self.geometry.run if d == self.geometry.swept else 1
-        if run > 1:  # Such a dimension has one run to a tile, or one block.
-            return ((tile + step // run) * dim.threads + thread) * run + step % run
+        if run > 1:  # A tile has one run for each thread.
+            blocks = 1 if dim.tiling.grid.is_tiled else dim.blocks
+            return ((step // run * blocks + tile) * dim.threads + thread) * run + step % run
         if dim.tiling.grid.is_tiled:
             return (tile * dim.serial + step) * dim.threads + thread
         return (step * dim.blocks + tile) * dim.threads + thread

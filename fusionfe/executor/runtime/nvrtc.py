@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusionfe.executor.runtime.disk_cache import cached
-from fusionfe.executor.runtime.sources import CompileError, headers_of, macro_options
+from fusionfe.executor.runtime.sources import BATCH_INVARIANT, CompileError, headers_of, macro_options
 from fusionfe.executor.runtime.stats import counts
 
 _FIGURES = struct.Struct("<II")  # They come before the image in the cache.
@@ -40,11 +40,11 @@ def _known_archs() -> tuple[int, ...]:
     return tuple(_call("nvrtcGetSupportedArchs")[0])
 
 
-def _options(arch: int) -> tuple[str, ...]:
+def _options(source: str, arch: int) -> tuple[str, ...]:
     options: tuple[str, ...] = (
         f"-arch=sm_{_compatible_arch(arch)}",
         "-std=c++17",
-        "--fmad=true",
+        "--fmad=false" if BATCH_INVARIANT in source else "--fmad=true",
         "--ptxas-options=-v",
         *macro_options(),
     )
@@ -55,12 +55,12 @@ def _options(arch: int) -> tuple[str, ...]:
 
 def compile_ptx(source: str, arch: int) -> str:
     """For reading. It is not cached."""
-    return _compile(source, headers_of(source), _options(arch), "PTX").image.rstrip(b"\0").decode()
+    return _compile(source, headers_of(source), _options(source, arch), "PTX").image.rstrip(b"\0").decode()
 
 
 def compile_cubin(source: str, arch: int) -> Cubin:
     """Compiles for sm_<arch>, unless the disk cache has the result."""
-    headers, options = headers_of(source), _options(arch)
+    headers, options = headers_of(source), _options(source, arch)
 
     def build() -> bytes:
         cubin = _compile(source, headers, options)

@@ -10,6 +10,10 @@ from fusionfe.torch_private import plain_tensors
 
 INCLUDE = Path(__file__).parents[1] / "codegen" / "include"
 
+BATCH_INVARIANT = "#define BATCH_INVARIANT  // Compile with --fmad=false."
+"""A kernel with this line gets no fused multiply-adds, since which products are fused depends on the code
+around them. The headers then combine in the order of `schedule/fixed_order.py`."""
+
 _INCLUDE_LINE = re.compile(r'^\s*#\s*include\s+"([\w.]+)"', re.MULTILINE)
 
 

@@ -13,6 +13,7 @@ from typing import Literal
 
 from fusionfe.executor.runtime.interface import COUNTERS
 from fusionfe.executor.schedule.combine import Combine, Dimension, Meeting, combine_for
+from fusionfe.executor.schedule.fixed_order import fixed_order
 from fusionfe.executor.schedule.row_ops import RowLayout, row_layout, state_bytes
 from fusionfe.executor.schedule.schedule import WARP, Grid, Infeasible, Schedule, Tiling
 from fusionfe.executor.schedule.space import Peel, Space, space_of
@@ -72,7 +73,8 @@ class Geometry:
     def __init__(self, nest: Nest, schedule: Schedule, options: CompilerOptions) -> None:
         self.nest, self.schedule, self.options = nest, schedule, options
         self._check_schedule()
-        self.run = 1
+        self.order = fixed_order(nest, options)
+        self.run = self.order.items_in_a_run(schedule) if self.order else 1
         """So many neighbouring positions of the swept dimension are items of one thread."""
         self.looks_back = bool(nest.row_ops) and schedule.sweep.grid.is_tiled
         if nest.row_ops and self.row_layout.steps == 1:
@@ -94,7 +96,8 @@ class Geometry:
 
     @cached_property
     def row_layout(self) -> RowLayout:
-        return row_layout(self.nest, self.schedule)
+        layout = row_layout(self.nest, self.schedule)
+        return self.order.scan_layout(layout) if self.order else layout
 
     def _check_schedule(self) -> None:
         schedule, tilings = self.schedule, self.schedule.tilings
@@ -126,6 +129,7 @@ class Geometry:
             or schedule.staging.transposed
             or has_tile
             or self.nest.row_ops
+            or self.order
         ):
             return None
         peel = usable_peel(self.space, sweep.vector)
@@ -145,8 +149,8 @@ class Geometry:
         if d == self.swept and any(isinstance(op.how, Ranking) for op in self.nest.row_ops):
             _refuse("a sort needs its whole row at once", serial > self.schedule.batch)
             serial = self.schedule.batch
-        elif d == self.swept and self.nest.row_ops:
-            serial = ceil_div(vectors, tiling.threads * self.run) * self.run
+        elif d == self.swept and (self.nest.row_ops or self.order):
+            serial = ceil_div(vectors, tiling.blocks * tiling.threads * self.run) * self.run
         elif d != self.swept:
             _refuse("a register tile is too large", serial > MOST_UNROLLED)
             _refuse(

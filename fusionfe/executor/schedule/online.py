@@ -1,6 +1,6 @@
 """Turns `max(x)` and `sum(exp(x - max(x)))` into one reduction, which saves a sweep."""
 
-from fusionfe.ir.expr import Expr, Field, Op, Reduced
+from fusionfe.ir.expr import Expr, Field, Op, Ordered, Reduced
 from fusionfe.ir.nest import Nest
 
 
@@ -14,7 +14,8 @@ def _maximum_of(total: Reduced) -> Reduced | None:
                 ),
             ),
         ) if most.inputs == (x,) and most.over == total.over:
-            return most
+            # It rounds otherwise, and whether the two share a kernel may depend on the batch.
+            return None if isinstance(total, Ordered) else most
     return None
 
 

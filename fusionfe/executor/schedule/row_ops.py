@@ -48,6 +48,7 @@ class RowLayout:
     looks_back: (
         bool  # Each block has one tile of a row, and gets the total of the earlier ones from their blocks.
     )
+    most_in_warp: int = WARP
 
     @property
     def elements(self) -> tuple[int, int, int]:
@@ -58,7 +59,7 @@ class RowLayout:
         """How many of a row's threads exchange by shuffles."""
         span = self.along * self.stride
         is_regular = WARP % self.stride == 0 and (span % WARP == 0 or WARP % span == 0)
-        return min(self.along, WARP // self.stride) if is_regular else 1
+        return min(self.along, WARP // self.stride, self.most_in_warp) if is_regular else 1
 
     @property
     def groups(self) -> int:

@@ -57,7 +57,8 @@ def cost(nest: Nest, options: CompilerOptions) -> int:
     """The nest's time, counted in bytes. `Infeasible` says why it cannot be one kernel."""
     scattered, launches, partials = scattered_bytes(nest), 1, 0
     sets = len({reduction.over for reduction in nest.reductions})
-    if scattered or sets > 1 or (sets and options.shared_gpu) or nest.row_ops or nest.folds:
+    is_restricted = options.shared_gpu or options.batch_invariant
+    if scattered or sets > 1 or (sets and is_restricted) or nest.row_ops or nest.folds:
         geometry = next(_proposed(prepared(nest), replace(options, shared_gpu=False)))
         if geometry.cooperative and options.shared_gpu:
             raise Infeasible("one kernel would need the whole GPU at once, and the GPU is shared")

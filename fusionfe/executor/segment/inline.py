@@ -17,6 +17,7 @@ from fusionfe.ir.expr import (
     Load,
     Mask,
     Op,
+    Ordered,
     Position,
     Reduced,
     RowOp,
@@ -58,6 +59,7 @@ from fusionfe.ir.index import (
 )
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.nest import Nest, Store, memory_order, points
+from fusionfe.ir.reduction_order import dims_in_order
 from fusionfe.ir.sizes import exact_quotient, value_of
 from fusionfe.options import CompilerOptions
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS
@@ -226,7 +228,7 @@ def _in_two_steps(nest: Nest, totals: set[Buffer], options: CompilerOptions) -> 
 
     That step can join the kernel that makes the totals, as a loss joins its softmax.
     """
-    if not nest.reductions or nest.nbytes < options.launch_bytes:
+    if not nest.reductions or nest.nbytes < options.launch_bytes or options.batch_invariant:
         return [nest]
     (state,), store = nest.reductions, nest.stores[0]
     missing = (frozenset(nest.axes) - load.axes for load in nest.loads if load.buffer in totals)
@@ -288,6 +290,10 @@ def initial_steps(graph: Graph, options: CompilerOptions) -> list[Nest | Call]:
             state = Reduced(
                 node.dtype, node.kind, tuple(inliner.element(i, index) for i in node.inputs), over
             )
+            if options.batch_invariant:
+                dims = dims_in_order(node)
+                position = flatten([index[dim] for dim in dims], [shape[dim] for dim in dims])
+                state = Ordered(state.dtype, state.kind, state.inputs, over, position)
             values = [Field(part.dtype, state, part.name) for part in parts[node]]
         elif isinstance(node, Along):
             row = RowOp(

@@ -1,6 +1,7 @@
 // Combines a reduction state S over a warp, a block, a cluster or the grid, always in the same order.
 // All threads of the block must call these, and all that share a group get the same bits back.
 #pragma once
+#include "order.cuh"
 #include "vector.cuh"
 
 template <class S> struct StateWords {
@@ -31,7 +32,7 @@ template <int LANES, class S> DEV S combine_warp(S state) {
 
 // The merge of up to 32 states in shared memory.
 template <int N, class S> DEV S merge_slots(const S* slots) {
-  if constexpr (N <= 4) {
+  if constexpr (N <= (FIXED_ORDER ? 2 : 4)) {
     S state = slots[0];
     UNROLL for (int i = 1; i < N; i++) state.merge(slots[i]);
     return state;
@@ -50,6 +51,17 @@ template <int REDUCTION, class S> DEV void combine_row(S* state, S* slots) {
   *state = merge_slots<REDUCTION / 32>(slots + threadIdx.x / REDUCTION * (REDUCTION / 32));
 }
 
+// The merge of COUNT entries, a power of two: neighbours in pairs, then those pairs, as merge_lanes does.
+template <int COUNT, class S, class Get> DEV S merge_in_pairs(Get get, int group, int first) {
+  if constexpr (COUNT == 1) {
+    return get(group, first);
+  } else {
+    S state = merge_in_pairs<COUNT / 2, S>(get, group, first);
+    state.merge(merge_in_pairs<COUNT / 2, S>(get, group, first + COUNT / 2));
+    return state;
+  }
+}
+
 // totals[g] becomes the merge of get(g, 0) to get(g, COUNT - 1). As many lanes share a group as are free.
 template <int THREADS, int GROUPS, int COUNT, class S, class Get> DEV void merge_groups(S* totals, Get get) {
   constexpr int FREE = THREADS / GROUPS < COUNT ? THREADS / GROUPS : COUNT;
@@ -59,13 +71,18 @@ template <int THREADS, int GROUPS, int COUNT, class S, class Get> DEV void merge
   NO_UNROLL for (int first = 0; first < GROUPS; first += THREADS / LANES) {
     const int group = first + threadIdx.x / LANES;
     S total;
-    NO_UNROLL for (int round = 0; round < ROUNDS; round++) {
-      S states[BATCH];
-      UNROLL for (int u = 0; u < BATCH; u++) {
-        const int entry = (round * BATCH + u) * LANES + lane;
-        if (group < GROUPS && entry < COUNT) states[u] = get(group, entry);
+    if constexpr (FIXED_ORDER) {
+      static_assert(EACH * LANES == COUNT && PowerOfTwo<EACH>::BELOW == EACH, "a fixed order has powers of two");
+      if (group < GROUPS) total = merge_in_pairs<EACH, S>(get, group, lane * EACH);
+    } else {
+      NO_UNROLL for (int round = 0; round < ROUNDS; round++) {
+        S states[BATCH];
+        UNROLL for (int u = 0; u < BATCH; u++) {
+          const int entry = (round * BATCH + u) * LANES + lane;
+          if (group < GROUPS && entry < COUNT) states[u] = get(group, entry);
+        }
+        UNROLL for (int u = 0; u < BATCH; u++) total.merge(states[u]);
       }
-      UNROLL for (int u = 0; u < BATCH; u++) total.merge(states[u]);
     }
     total = merge_lanes<1, LANES>(total);
     if (lane == 0 && group < GROUPS) totals[group] = total;

@@ -1,6 +1,7 @@
 // Reduction states. Each starts as its identity, takes elements by add(), and other states by merge().
 #pragma once
 #include "approximate.cuh"
+#include "order.cuh"
 
 template <class T> DEV T highest() {
   if constexpr (T(0.5) != T(0) && T(2) != T(1)) return INF_F;
@@ -47,7 +48,13 @@ template <class Op, int N, class T> DEV T fold(const T* x) {
 template <class Operation, class T> struct Folded {
   using Op = Operation;
   T value = Op::template identity<T>();
-  template <int N> DEV void add(const T (&x)[N]) { value = Op::apply(value, fold<Op, N>(x)); }
+  template <int N> DEV void add(const T (&x)[N]) {
+    if constexpr (FIXED_ORDER) {
+      UNROLL for (int k = 0; k < N; k++) value = Op::apply(value, x[k]);
+    } else {
+      value = Op::apply(value, fold<Op, N>(x));
+    }
+  }
   DEV void merge(const Folded& other) { value = Op::apply(value, other.value); }
 };
 template <class T> using Sum = Folded<Plus, T>;
@@ -89,11 +96,13 @@ DEV double weight(double count) { return 1 / count; }
 template <class T> struct Welford {
   T count = 0, mean = 0, squares = 0;
   template <int N> DEV void add(const T (&x)[N]) {
-    if constexpr (N == 1) {
-      const T deviation = x[0] - mean;
-      count += 1;
-      mean += deviation * weight(count);
-      squares += deviation * (x[0] - mean);
+    if constexpr (N == 1 || FIXED_ORDER) {
+      UNROLL for (int k = 0; k < N; k++) {
+        const T deviation = x[k] - mean;
+        count += 1;
+        mean += deviation * weight(count);
+        squares += deviation * (x[k] - mean);
+      }
     } else {
       if (count == 0) mean = x[0];
       T sum = 0, sum_of_squares = 0;

@@ -13,7 +13,13 @@ from pathlib import Path
 
 from fusionfe.executor.runtime.disk_cache import cached
 from fusionfe.executor.runtime.interface import Kernel
-from fusionfe.executor.runtime.sources import INCLUDE, CompileError, headers_of, macro_options
+from fusionfe.executor.runtime.sources import (
+    BATCH_INVARIANT,
+    INCLUDE,
+    CompileError,
+    headers_of,
+    macro_options,
+)
 from fusionfe.executor.runtime.stats import counts
 
 POISON = 0xFFF5
@@ -52,7 +58,8 @@ def build_kernel(kernel: Kernel) -> bytes:
         f'#include "primitives.cuh"\n#line 1\n{kernel.source}\n'
         f'#define KERNEL ::{kernel.name}\n#include "entry.h"\n'
     )
-    return _build(source, _KERNEL_OPTIONS + macro_options(), is_kernel=True)
+    unfused = ("-ffp-contract=off",) if BATCH_INVARIANT in source else ()
+    return _build(source, _KERNEL_OPTIONS + unfused + macro_options(), is_kernel=True)
 
 
 class Library:

@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from fusionfe.executor.schedule.fixed_order import fixed_order
 from fusionfe.executor.schedule.heuristics.columns import as_columns, persistent_columns, streaming_columns
 from fusionfe.executor.schedule.heuristics.elementwise import elementwise, folds
+from fusionfe.executor.schedule.heuristics.invariant import in_fixed_order
 from fusionfe.executor.schedule.heuristics.matrix import Matrix
 from fusionfe.executor.schedule.heuristics.row_ops import row_ops
 from fusionfe.executor.schedule.heuristics.rows import persistent_rows, rows_and_columns, streaming_rows
@@ -64,6 +66,9 @@ def rows_of(nest: Nest) -> Matrix:
 
 def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     """The last of them needs nothing of the device, unless the nest reduces over different axes."""
+    if order := fixed_order(nest, options):
+        yield from in_fixed_order(nest, order, options)
+        return
     if nest.row_ops:
         yield from row_ops(nest, options)
         return
