@@ -4,21 +4,53 @@ python -m benchmarks.cards [filter ...] [--set third] [--cards t4,l4]
 """
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
+from typing import Any
+from unittest import mock
 
+import torch
+
+from fusionfe import FusionDefinition
 from fusionfe.executor.runtime import compile_cubin, target_named
 from fusionfe.executor.runtime.module_cache import build_all
 from fusionfe.executor.runtime.targets import CARDS
+from fusionfe.fx.host import Fused
+from fusionfe.records.inputs import Outline
 
-from . import workloads
-from .sweep import definitions_of
+from . import implementations, workloads
 
 _TOLERATED_SPILL = 64  # bytes; with more, `execute` goes on to the next schedule
 
 
+class _Traced(Exception):
+    """Ends a compiled function's first call before it does any work."""
+
+
+def definitions_of(workload: workloads.Workload) -> list[tuple[FusionDefinition, list[Any]]]:
+    """Each with meta inputs. A torch function is traced on CPU tensors whose memory is never touched."""
+    if not isinstance(workload, workloads.TorchFunction):
+        return [workload.fusion("meta")]
+    inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in workload.inputs("meta")]
+    with (
+        mock.patch.object(Fused, "__init__", autospec=True, side_effect=Fused.__init__) as made,
+        mock.patch.object(Fused, "__call__", side_effect=_Traced),
+        contextlib.suppress(_Traced),
+    ):
+        implementations.prepare(implementations.OURS, workload, inputs)()
+    calls = (call.args[0] for call in made.call_args_list)
+    return [(call.definition, [_on_meta(x) for x in call.examples]) for call in calls]
+
+
+def _on_meta(x: Any) -> Any:
+    if not isinstance(x, Outline):
+        return x
+    return torch.empty(1 << 56, dtype=x.dtype, device="meta").as_strided(x.shape, x.strides, x.offset)
+
+
 def _verdicts(workload: workloads.Workload, cards: Sequence[str]) -> dict[str, str]:
-    calls, verdicts = definitions_of(workload, "meta"), {}
+    calls, verdicts = definitions_of(workload), {}
     for card in cards:
         try:
             kernels = [kernel for fd, inputs in calls for kernel in fd.explain(inputs, card).kernels]
@@ -28,6 +60,8 @@ def _verdicts(workload: workloads.Workload, cards: Sequence[str]) -> dict[str, s
         else:
             if (spilled := max((cubin.spilled_bytes for cubin in cubins), default=0)) > _TOLERATED_SPILL:
                 verdicts[card] = f"first choice spills {spilled} bytes"
+            elif not kernels:
+                verdicts[card] = "no kernel"
     return verdicts
 
 

@@ -79,10 +79,10 @@ def _is_close(got: torch.Tensor, want: torch.Tensor) -> bool:
     return bool((got.float() - want.float()).norm() <= 0.01 * want.float().norm())
 
 
-def definitions_of(workload: workloads.Workload, device: str) -> list[tuple[FusionDefinition, list[Any]]]:
-    """Each with its inputs. Those of a torch function are what tracing makes."""
+def definition_of(workload: workloads.Workload, device: str) -> tuple[FusionDefinition, list[Any]]:
+    """With its inputs. For a torch function, it is the longest definition that tracing makes."""
     if not isinstance(workload, workloads.TorchFunction):
-        return [workload.fusion(device, 0)]
+        return workload.fusion(device, 0)
     calls, run = [], Fused.__call__
 
     def note(fused: Fused, inputs: list[Any]) -> list[torch.Tensor]:
@@ -91,12 +91,7 @@ def definitions_of(workload: workloads.Workload, device: str) -> list[tuple[Fusi
 
     with mock.patch.object(Fused, "__call__", note):
         implementations.prepare(implementations.OURS, workload, workload.inputs(device, 0))()
-    return calls
-
-
-def definition_of(workload: workloads.Workload, device: str) -> tuple[FusionDefinition, list[Any]]:
-    """The longest."""
-    return max(definitions_of(workload, device), key=lambda call: len(call[0].program.records))
+    return max(calls, key=lambda call: len(call[0].program.records))
 
 
 class _Search:

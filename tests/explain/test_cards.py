@@ -28,7 +28,8 @@ def test_the_main_set_is_planned_within_the_cards_limits(card):
 def test_kernels_compile_for_other_architectures(capsys):
     """`python -m benchmarks.cards` compiles all the rows, for all the cards."""
     assert cards.main([*HARDEST, "--cards", ",".join(COMPILED)]) == 0
-    assert len(capsys.readouterr().out.splitlines()) == len(HARDEST)
+    assert cards.main(["qk norm", "--set", "third", "--cards", "t4"]) == 0
+    assert [line.split(": ")[1] for line in capsys.readouterr().out.splitlines()] == ["compiles"] * 4
 
 
 def test_names():

@@ -71,8 +71,8 @@ def _persistent(matrix: Matrix, order: FixedOrder, options: CompilerOptions) -> 
     for blocks in dict.fromkeys([cluster, 1]):
         threads = order.threads // blocks
         width = _width(matrix, vector, threads, clamp(512 // threads, 1, 4))
-        # Three blocks of 256 threads an SM, as for other long rows.
-        per_sm = clamp((768 if staging.shared else 512) // (threads * width), 1, 4)
+        # Long rows get three blocks of 256 threads an SM. Columns need registers for a state in each lane.
+        per_sm = clamp((768 if staging.shared and not matrix.columns else 512) // (threads * width), 1, 4)
         schedule = matrix.reducing(vector, threads, width, batch, staging, blocks_per_sm=per_sm)
         yield schedule.split(blocks, cluster=True)
 
