@@ -21,6 +21,7 @@ Call = Callable[[], Sequence[Tensor]]
 _TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5, torch.float64: 1e-12}
 # The truth is rounded to float8 too, so most elements agree, and the others are one step of 1/8 apart.
 _TOLERANCE[torch.float8_e4m3fn] = 2**-5
+_TOLERANCE[torch.float8_e5m2] = 2**-4
 # How much further off than the whole tensor a single element may be.
 _ELEMENT_SLACK = 4
 # How many standard deviations a statistic of a dropout mask may stray.

@@ -83,6 +83,18 @@ def set_extension_submodule(name: str, module: Any) -> None:
         sys.modules[f"torch._C.{name}"] = vars(torch._C)[name] = module
 
 
+def scaled_mm(
+    a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype)
+
+
+def scaled_grouped_mm(
+    a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor, offsets: torch.Tensor
+) -> torch.Tensor:
+    return torch._scaled_grouped_mm(a, b, scale_a, scale_b, offsets, out_dtype=torch.bfloat16)
+
+
 def is_op_overload(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload)
 

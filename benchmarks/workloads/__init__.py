@@ -9,6 +9,7 @@ from . import channel_norms, row_norms, simple, softmax
 from .base import DropoutWorkload, Workload
 from .functions import TorchFunction
 from .ordering import ORDERING
+from .quantization import QUANTIZATION
 from .third import THIRD
 
 __all__ = ["MAIN", "SECOND", "SETS", "THIRD", "DropoutWorkload", "TorchFunction", "Workload", "select"]
@@ -106,7 +107,14 @@ SECOND: list[Workload] = [
     simple.SumMiddle((4096, 3, 1024)),
 ]
 
-SETS = {"main": MAIN, "second": SECOND, "third": THIRD, "ordering": ORDERING, "all": MAIN + SECOND + THIRD}
+SETS = {
+    "main": MAIN,
+    "second": SECOND,
+    "third": THIRD,
+    "ordering": ORDERING,
+    "quantization": QUANTIZATION,
+    "all": MAIN + SECOND + THIRD,
+}
 
 
 def select(filters: Sequence[str] = (), which: str = "all") -> list[Workload]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .base import Draw, Handle, Script, Workload
 from .functions import TorchFunction
+from .quantization import to_fp8
 
 F32, F8 = torch.float32, torch.float8_e4m3fn
 aten = torch.ops.aten
@@ -564,11 +565,6 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 
 
 # Quantisation
-
-
-def to_fp8(x: Tensor, dims: int | Sizes) -> tuple[Tensor, Tensor]:
-    scale = x.abs().amax(dims, keepdim=True).float().clamp(min=1e-12) / 448
-    return (x.float() / scale).clamp(-448, 448).to(F8), scale
 
 
 def groups(x: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from fusionfe.records.dtypes import DATA_TYPES, DataType, Number
 
 _DATA_TYPES: dict[Any, DataType] = {
     **DATA_TYPES,
-    torch.float4_e2m1fn_x2: DataType.Float4_e2m1fn_x2,
     bool: DataType.Bool,
     int: DataType.Int,
     float: DataType.Double,

@@ -76,5 +76,8 @@ class _Layouts(Evaluator):
             return super().compute(record)
         shapes = map(self.shapes.of, record.results)
         if record.op in LIBRARY:
-            return [torch.empty(shape, device=_META) for shape in shapes]
-        return [torch.empty_strided(shape, self.strides_of(record), device=_META) for shape in shapes]
+            return [torch.empty(s, dtype=t.dtype, device=_META) for s, t in zip(shapes, record.types)]
+        strides = self.strides_of(record)
+        return [
+            torch.empty_strided(s, strides, dtype=t.dtype, device=_META) for s, t in zip(shapes, record.types)
+        ]

@@ -42,6 +42,18 @@ def _magic(divisor: int) -> int:
     return shift << 32 | (((1 << shift) - divisor << 32) // divisor + 1)
 
 
+def _retyped(
+    x: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], start: int
+) -> torch.Tensor:
+    """A view of another dtype on the memory of x, `start` bytes after its first element."""
+    start += int(x.storage_offset()) * x.itemsize
+    memory = x.detach().as_strided((0,), (1,), 0).view(torch.uint8)
+    if start % dtype.itemsize:  # No tensor can start there.
+        span = Layout(shape, strides).span * dtype.itemsize
+        memory, start = memory.as_strided((int(span),), (1,), start).clone(), 0
+    return memory.view(dtype).as_strided(shape, strides, start // dtype.itemsize)
+
+
 def raise_index_error(flag: memoryview) -> None:
     flag[0] = 0
     raise IndexError(
@@ -88,6 +100,7 @@ class Writer:
             "without_autocast": torch_private.without_autocast,
             "reinterpret": torch_private.reinterpret(),
             "magic": _magic,
+            "retyped": _retyped,
             "next_state": philox.next_state,
             "raise_index_error": raise_index_error,
             "take_over": donation.take_over,
@@ -147,7 +160,7 @@ class _ExecutableWriter:
         for call in (step.work for step in loaded.executable.steps if isinstance(step.work, Call)):
             views += [*call.views, *(View(result, result.layout) for result in call.results)]
         for view in views:
-            if is_literal(view.layout):
+            if is_literal(view.layout) and not view.retyping:
                 self.layouts.setdefault(view.buffer, set()).add(view.layout)
 
     def write(self, results: Sequence[str], kept: Container[str]) -> dict[str, Block]:
@@ -233,6 +246,11 @@ class _ExecutableWriter:
 
     def view(self, view: View) -> str:
         buffer, layout = view.buffer, view.layout
+        if view.retyping:
+            start = self.operand(view.retyping.start + layout.offset * view.dtype.itemsize)
+            return (
+                f"retyped({self.tensor(buffer)}, {self.constant(view.dtype)}, {self.form(layout)}, {start})"
+            )
         block = self.given.get(buffer.slot) if isinstance(buffer, CallerMemory) else self.blocks.get(buffer)
         if block and is_literal(layout):
             return self.temporaries.view(block, layout)
@@ -246,6 +264,8 @@ class _ExecutableWriter:
         return self.name(buffer)
 
     def result(self, view: View) -> str:
+        if view.retyping:
+            return self.view(view)
         name, theirs = self.tensor(view.buffer), isinstance(view.buffer, CallerMemory)
         base = f"{name}.detach()" if theirs else self.view(View(view.buffer, view.buffer.layout))
         if _is_whole(view):
@@ -317,7 +337,7 @@ class _ExecutableWriter:
 def _is_whole(view: View) -> bool:
     layout, whole = view.layout, view.buffer.layout
     entries = zip((*layout.shape, *layout.strides, layout.offset), (*whole.shape, *whole.strides, 0))
-    return len(layout.shape) == len(whole.shape) and all(same(a, b) for a, b in entries)
+    return not view.retyping and len(layout.shape) == len(whole.shape) and all(same(a, b) for a, b in entries)
 
 
 def launcher_for(loaded: Loaded) -> Bind:

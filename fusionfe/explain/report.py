@@ -202,7 +202,7 @@ def _bytes_moved(step: Step | HorizontalFusion) -> tuple[dict[Buffer, int], dict
         return step.reads, {store.buffer: traffic(store) for store in step.stores}
     read: Counter[Buffer] = Counter()
     for view in dict.fromkeys(step.views):
-        read[view.buffer] += Buffer(view.buffer.dtype, view.layout).nbytes
+        read[view.buffer] += Buffer(view.dtype, view.layout).nbytes
     return read, {buffer: buffer.nbytes for buffer in step.results}
 
 

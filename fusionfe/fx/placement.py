@@ -1,7 +1,7 @@
 """Decides where each node of a traced graph runs, and cuts the graph into definitions.
 
 Most graphs become one definition. A node that a definition cannot hold (a collective, a data-dependent
-size, a complex dtype) runs in eager between two of them. Views and size arithmetic belong to neither side:
+size, an FFT) runs in eager between two of them. Views and size arithmetic belong to neither side:
 each user works them out again, so only tensors that own their storage cross a cut.
 """
 
@@ -15,8 +15,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fusionfe import torch_private
+from fusionfe.fx.dtypes import SCALED_PRODUCTS, allows
 from fusionfe.fx.rules import rule_for
-from fusionfe.fx.rules.views import BY_STRIDES, lies_within
+from fusionfe.fx.rules.views import BY_STRIDES, lies_within, reinterprets
 from fusionfe.fx.traced import (
     SYMBOLIC,
     arguments,
@@ -44,10 +45,6 @@ class Place(enum.Enum):
 
 
 _INSIDE = (Place.FUSED, Place.WRITE, Place.LIBRARY)
-_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-# 8-bit floats have no arithmetic in torch, so they are only converted and moved.
-_FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 _MOVES = {"aten._to_copy", "aten.clone", "aten.copy", "aten.copy_", "prims.convert_element_type"}
 _ALLOCATIONS = {"aten.empty", "aten.empty_permuted", "aten.empty_strided"}
 _WRITES = {"aten.copy_", "prims.copy_to"}
@@ -150,6 +147,8 @@ class Placement:
         if reason := unusable(node, self._device_type):
             return Place.OUTSIDE, reason
         if is_write(node):
+            if self._is_reinterpreted(node.all_input_nodes[0]) or traced(node).is_conj():
+                return Place.OUTSIDE, "it writes through a conjugate view, or one of another dtype"
             return Place.WRITE, None
         if is_random(node.target) and not self._fuse_random:
             return Place.OUTSIDE, "eager's random values were asked for"
@@ -161,19 +160,29 @@ class Placement:
                 return Place.FUSED, None
         if obstacle := _obstacle_to_library_call(node):
             return Place.OUTSIDE, reason or obstacle
-        if name in _PRODUCTS or "convolution" in name:
+        if name in _PRODUCTS | SCALED_PRODUCTS or "convolution" in name:
             reason = "matrix products and convolutions are library calls"
         return Place.LIBRARY, reason or _NO_RULE
 
     def _is_fusable_view(self, node: Node) -> bool:
         if not self._views_can_wait or unusable(node, self._device_type):
             return False
+        source = node.all_input_nodes[0]
+        if reinterprets(node) and traced(self.owner(source)).is_conj():
+            return False  # A definition gets that tensor's values, and not its bits.
         if op_name(node) not in BY_STRIDES:
             return rule_for(node.target) is not None
         # The strides of a given tensor are best left to a real view, which costs nothing either.
-        base = self.owner(node.all_input_nodes[0])
+        base = self.owner(source)
         inside = self.places[base] in _INSIDE and self._writes_only_inputs
-        return inside and lies_within(traced(base), traced(node))
+        return inside and not self._is_reinterpreted(source) and lies_within(traced(base), traced(node))
+
+    def _is_reinterpreted(self, node: Node) -> bool:
+        while self.places[node] is Place.VIEW:
+            if reinterprets(node):
+                return True
+            node = node.all_input_nodes[0]
+        return False
 
     def _cut(self) -> list[Node | Region]:
         steps: list[Node | Region] = []
@@ -249,7 +258,7 @@ def unusable(node: Node, device_type: str) -> str | None:
     if any("val" not in operand.meta for operand in node.all_input_nodes):
         return "tracing did not record an operand's type"
     for x in results + tensors_in(operands):
-        if x.dtype not in _DTYPES and not (x.dtype in _FLOAT8 and (is_view(node) or op_name(node) in _MOVES)):
+        if not allows(node, x.dtype):
             return f"it uses {x.dtype}"
         if x.layout != torch.strided or x.is_nested or x.is_neg():
             return "it uses a tensor that is not plainly strided"
@@ -257,7 +266,7 @@ def unusable(node: Node, device_type: str) -> str | None:
         if x.device != device and not is_number:
             return "it uses several devices"
     for value in leaves(operands):
-        if not isinstance(value, (torch.Tensor, GraphModule, *SYMBOLIC, *_CONSTANTS)):
+        if not isinstance(value, (torch.Tensor, GraphModule, *SYMBOLIC, complex, *_CONSTANTS)):
             return f"it takes a {type(value).__name__}"
     return _obstacle_in_sizes(node, results, operands)
 

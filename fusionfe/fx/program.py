@@ -20,6 +20,7 @@ from fusionfe.fx.placement import Place, Placement, Region, has_effects, is_writ
 from fusionfe.fx.recording import is_host_number, record
 from fusionfe.fx.report import GraphReport, LeftToAten, publish, source_line
 from fusionfe.fx.rules import rule_for
+from fusionfe.fx.rules.views import reinterprets
 from fusionfe.fx.runner import Program, Runner
 from fusionfe.fx.subgraphs import REGION, Body, body_of, calls_bodies, decomposed, is_combining
 from fusionfe.fx.traced import SYMBOLIC, example, formula, is_view, op_name, plain, tensors_in, traced
@@ -374,7 +375,8 @@ def _is_part(user: Node, whole: Node) -> bool:
 def _is_relative_view(node: Node) -> bool:
     """`as_strided` counts from the start of the storage."""
     rule = rule_for(node.target)
-    return is_view(node.target) and rule is not None and rule.is_view and "as_strided" not in op_name(node)
+    is_plain = "as_strided" not in op_name(node) and not reinterprets(node)
+    return is_view(node.target) and rule is not None and rule.is_view and is_plain
 
 
 def _devices(node: Node) -> frozenset[torch.device]:

@@ -75,7 +75,7 @@ class _Lowering:
     def add(self, node: Node) -> None:
         place = self._placement.places[node]
         if place is Place.WRITE:
-            dest, source = arguments(node, self._operand)[0][:2]
+            dest, source = arguments(node, self._read)[0][:2]
             if not isinstance(source, Value):
                 source = self._recorder.full([], source, dest.dtype)
             elif source.traced.dtype != dest.dtype:
@@ -108,8 +108,23 @@ class _Lowering:
                 self._bind(view, self._apply(view))
         return self.values[node] if node in self.values else plain(traced(node))
 
+    def _read(self, node: Node) -> Any:
+        """The values of a conjugate view are not those of its storage."""
+        value = self._operand(node)
+        if (
+            not isinstance(value, Value)
+            or not value.dtype.is_complex
+            or value.traced.is_conj() == traced(self._placement.owner(node)).is_conj()
+        ):
+            return value
+        result = value.conj()
+        result.traced = value.traced
+        return result
+
     def _apply(self, node: Node) -> Any:
-        args, kwargs = arguments(node, self._operand)
+        args, kwargs = arguments(
+            node, self._operand if self._placement.places[node] is Place.VIEW else self._read
+        )
         if node.target is operator.getitem:
             return args[0][args[1]]
         rule = rule_for(node.target)

@@ -12,8 +12,8 @@ import torch
 from fusionfe import torch_private
 from fusionfe.definition import FusionDefinition
 from fusionfe.fx.traced import SYMBOLIC, Number, Size, plain, same, same_shape, shape_of, widened
-from fusionfe.records.dtypes import DATA_TYPES
-from fusionfe.records.elementwise import ELEMENTWISE, LOGICAL, TEST
+from fusionfe.records.dtypes import DATA_TYPES, complex_dtype, real_dtype
+from fusionfe.records.elementwise import COMPLEX, ELEMENTWISE, LOGICAL, REAL, TEST
 
 # Size arithmetic is recorded, so that the compiler knows how sizes relate. The keys are SymPy's classes.
 _SIZE_ARITHMETIC = {
@@ -59,7 +59,7 @@ class Recorder:
     def scalar_input(self, source: Any, dtype: torch.dtype) -> Any:
         self.sources.append(source)
         kind = torch.float64 if dtype.is_floating_point else dtype if dtype == torch.bool else torch.int64
-        return self.definition.define_scalar(DATA_TYPES[kind])
+        return self.definition.define_scalar(DATA_TYPES[torch.complex128 if dtype.is_complex else kind])
 
     def scalar(self, number: Any) -> Any:
         """A handle for a symbolic number. Anything else comes back as it is."""
@@ -103,12 +103,13 @@ class Recorder:
         """An element-wise op, in the widest of the operands' dtypes and in no fewer than 32 bits of float."""
         dtype = widened(_common_dtype(operands))
         handle = getattr(self.ops, op)(*self._handles(operands, dtype))
-        return Value(
-            self,
-            handle,
-            _common_shape(operands),
-            torch.bool if ELEMENTWISE[op].rule in (TEST, LOGICAL) else dtype,
-        )
+        changed = {
+            TEST: torch.bool,
+            LOGICAL: torch.bool,
+            REAL: real_dtype(dtype),
+            COMPLEX: complex_dtype(dtype),
+        }
+        return Value(self, handle, _common_shape(operands), changed.get(ELEMENTWISE[op].rule, dtype))
 
     def where(self, condition: Value, a: Operand, b: Operand) -> Value:
         dtype = _common_dtype((a, b))
@@ -121,6 +122,8 @@ class Recorder:
 
 def _common_dtype(operands: Sequence[Operand]) -> torch.dtype:
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in operands if isinstance(x, Value)])
+    if dtype.is_complex:
+        return dtype
     if not dtype.is_floating_point and any(isinstance(x, (float, torch.SymFloat)) for x in operands):
         return torch.float32
     if dtype == torch.bool and any(type(x) in (int, torch.SymInt) for x in operands):
@@ -195,7 +198,16 @@ class Value:
     def to(self, dtype: torch.dtype) -> Value:
         if dtype == self.dtype:
             return self
+        if self.dtype.is_complex and not dtype.is_complex and dtype != torch.bool:
+            return self.map("real").to(dtype)  # Tracing has given the warning.
         return Value(self.recorder, self.recorder.ops.cast(self.handle, DATA_TYPES[dtype]), self.shape, dtype)
+
+    def bitcast(self, dtype: torch.dtype, shape: Iterable[Size]) -> Value:
+        handle = self.recorder.ops.bitcast(self.handle, DATA_TYPES[dtype])
+        return Value(self.recorder, handle, shape, dtype, self.base)
+
+    def conj(self) -> Value:
+        return self.map("real").map("complex", self.map("imag").map("neg")) if self.dtype.is_complex else self
 
     def wide(self) -> Value:
         return self.to(widened(self.dtype))
@@ -293,4 +305,6 @@ def replaced(items: Sequence[Any], position: int, item: Any) -> list[Any]:
 def _as_kind(number: Any, dtype: torch.dtype) -> Number:
     if dtype == torch.bool:
         return number != 0
+    if dtype.is_complex:
+        return number
     return torch.sym_float(number) if dtype.is_floating_point else torch.sym_int(number + 0)

@@ -13,7 +13,7 @@ from fusionfe.ir.dag import Interned
 from fusionfe.ir.expr import Expr, Mask, Ranking
 from fusionfe.ir.index import Index, Loaded
 from fusionfe.ir.layout import Buffer, Layout
-from fusionfe.ir.sizes import Shape
+from fusionfe.ir.sizes import Shape, Size
 from fusionfe.records.program import Record, Ref
 
 
@@ -193,10 +193,22 @@ class Initial(Buffer):
     target: Buffer
 
 
+class Retyping(NamedTuple):
+    """Memory seen as elements of another dtype, from a byte on."""
+
+    dtype: torch.dtype
+    start: Size
+
+
 @dataclass(frozen=True)
 class View:
     buffer: Buffer
     layout: Layout
+    retyping: Retyping | None = None  # If there is one, the layout counts its elements.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.retyping or self.buffer).dtype
 
 
 @dataclass(eq=False)

@@ -112,13 +112,13 @@ class _Lowering:
         slot = input_behind(self.program, ref)
         if slot is not None and self.arguments[slot] is None:  # A 0-d CPU tensor comes back on the CPU.
             return fresh(Argument(dtype, value.layout, slot, slot, dtype.itemsize), dtype, value.layout)
-        if ref in self.program.input_positions and value.storage.dtype == dtype:
+        if ref in self.program.input_positions and value.dtype == dtype:
             return value
         for dest in dests:
             if (dest.shape, dest.storage.dtype) == (value.shape, dtype):
                 return dest
         # A view of an updated input stands for the values from before.
-        if value.storage.dtype != dtype or (_region(value) is not None and _region(value) in updated):
+        if value.dtype != dtype or (_region(value) is not None and _region(value) in updated):
             order = common_order([value.layout], len(value.shape))
             return fresh(self.node(ref), dtype, Layout.dense(value.shape, order))
         return value
@@ -187,11 +187,20 @@ class _Lowering:
     def _view(self, record: Record) -> Value:
         source, *args = record.args
         value, shape = self.values[source], self.shapes.of(record.results[0])
+        if record.op == "bitcast":
+            return self._bitcast(value, record.types[0].dtype, shape)
         layout = VIEW_LOWERINGS[record.op](value.layout, shape, *substitute(tuple(args), self.shapes.value))
         if isinstance(layout, Layout):
             return value.through(layout)
-        copy = fresh(self.memory.read(value), value.storage.dtype, Layout.dense(value.shape, layout.order))
+        copy = fresh(self.memory.read(value), value.dtype, Layout.dense(value.shape, layout.order))
         return copy.through(Layout.dense(shape, layout.order))
+
+    def _bitcast(self, value: Value, dtype: torch.dtype, shape: Shape) -> Value:
+        if view := value.retyped(dtype, shape):
+            return view
+        copy = fresh(self.memory.read(value), value.dtype, Layout.dense(value.shape))
+        nothing = nodes.broadcast(constant(0, dtype), shape)
+        return copy.retyped(dtype, shape) or fresh(nothing, dtype, Layout.dense(shape))
 
     def _generated(self, record: Record) -> list[Value]:
         if record.op not in OP_LOWERINGS:
@@ -236,7 +245,7 @@ class _Lowering:
         type = self.program.type_of(ref)
         if type.is_tensor:
             value = self.values[ref]
-            if value.storage.dtype != type.dtype:
+            if value.dtype != type.dtype:
                 value = fresh(self.node(ref), type.dtype, Layout.dense(value.shape))
             return self.memory.expose(value)
         if type.dtype == torch.float64 and ref in self.program.input_positions:

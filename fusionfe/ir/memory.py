@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fusionfe.ir import nodes
+from fusionfe.ir import bits, nodes
 from fusionfe.ir.dag import post_order
-from fusionfe.ir.graph import Argument, Call, Node, Read, Reindex, Scatter, Stored, View, Write
+from fusionfe.ir.graph import Argument, Call, Node, Read, Reindex, Retyping, Scatter, Stored, View, Write
 from fusionfe.ir.index import dimensions, offset
 from fusionfe.ir.layout import Buffer, Layout
 from fusionfe.ir.sizes import Shape, Size, value_of
@@ -30,13 +30,36 @@ class Storage:
 class Value:
     storage: Storage
     layout: Layout
+    retyping: Retyping | None = None  # If there is one, the layout counts its elements.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.retyping or self.storage).dtype
 
     @property
     def shape(self) -> Shape:
         return self.layout.shape
 
     def through(self, layout: Layout) -> Value:
-        return Value(self.storage, layout)
+        return Value(self.storage, layout, self.retyping)
+
+    def retyped(self, dtype: torch.dtype, shape: Shape) -> Value | None:
+        """The same bytes as another dtype, if the strides allow that."""
+        old, new, layout = self.dtype.itemsize, dtype.itemsize, self.layout
+        start = layout.offset * old + (self.retyping.start if self.retyping else 0)
+        strides = layout.strides
+        if old != new:
+            steps = [0 if n == 1 else stride * old for n, stride in zip(layout.shape[:-1], strides)]
+            contents = self.storage.contents
+            # Where an input starts at an odd address, an odd offset may make up for that.
+            is_placed = not isinstance(contents, Buffer) or contents.alignment >= new
+            is_row = layout.numel != 0 and (layout.shape[-1] == 1 or strides[-1] == 1)
+            if not is_row or any(step % new != 0 for step in (*steps, start if is_placed else 0)):
+                return None
+            strides = (*(step // new for step in steps), 1)
+        if dtype == self.storage.dtype:
+            return Value(self.storage, Layout(shape, strides, start // new))
+        return Value(self.storage, Layout(shape, strides), Retyping(dtype, start))
 
 
 def fresh(contents: Buffer | Node, dtype: torch.dtype, layout: Layout) -> Value:
@@ -71,6 +94,8 @@ class Memory:
 
     def read(self, value: Value) -> Node:
         storage, contents = value.storage, value.storage.contents
+        if value.retyping:
+            return self._read_retyped(storage, value.layout, *value.retyping)
         if isinstance(contents, Node):
             return nodes.viewed(contents, storage.layout, value.layout)
         if isinstance(contents, Argument) and contents.region in self._regions:
@@ -81,6 +106,24 @@ class Memory:
                 return nodes.viewed(write.source, write.layout, value.layout)
         # Otherwise the write, if there is one, finishes first, and this reads the memory again.
         return Read(storage.dtype, value.shape, self._buffer(storage, contents), value.layout)
+
+    def _read_retyped(self, storage: Storage, layout: Layout, dtype: torch.dtype, start: Size) -> Node:
+        old, new, shape = storage.dtype.itemsize, dtype.itemsize, layout.shape
+
+        def read(layout: Layout) -> Node:
+            return nodes.cast(self.read(Value(storage, layout)), storage.dtype)
+
+        if new >= old:
+            count = new // old
+            strides, first = (
+                tuple(step * count for step in layout.strides),
+                layout.offset * count + start // old,
+            )
+            pieces = [read(Layout(shape, strides, first + k)) for k in range(count)]
+            return bits.joined(pieces, dtype) if count > 1 else bits.bitcast(pieces[0], dtype)
+        place = offset(nodes.own_index(shape), layout.strides, layout.offset + start // new)
+        memory = read(Layout((storage.layout.span,), (1,)))
+        return bits.piece(nodes.reindex(memory, shape, [place // (old // new)]), place % (old // new), dtype)
 
     def write(self, dest: Value, source: Node) -> None:
         """`source` has the shape of `dest`, or broadcasts to it."""
@@ -137,6 +180,10 @@ class Memory:
     def expose(self, value: Value, whole: bool = False, owner: object = None) -> View:
         """The value in memory, with its own strides. Different owners get different memory."""
         storage, layout = value.storage, value.layout
+        if value.retyping:
+            return View(
+                self.expose(Value(storage, storage.layout), True, owner).buffer, layout, value.retyping
+            )
         if isinstance(storage.contents, Buffer):
             return View(self._buffer(storage, storage.contents), layout)
         part = layout.without_expansion()

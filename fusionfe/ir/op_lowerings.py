@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from fusionfe.ir import nodes
+from fusionfe.ir import bits, nodes
 from fusionfe.ir.dag import post_order
 from fusionfe.ir.expr import Expr, GeneratorState, Op, literal
 from fusionfe.ir.graph import Formula, Map, Node
@@ -17,7 +17,7 @@ from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
 from fusionfe.ir.propagation import as_index
 from fusionfe.ir.sizes import Shape, product
 from fusionfe.options import CompilerOptions
-from fusionfe.records.dtypes import compute_dtype, real_dtype
+from fusionfe.records.dtypes import FP4, compute_dtype, real_dtype
 from fusionfe.records.elementwise import ELEMENTWISE, dtypes_of
 from fusionfe.records.program import Const, Operand, Program, Record, Ref, SizeEntry
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS, WELFORD
@@ -108,7 +108,10 @@ def _copy(site: Site, x: Ref) -> Node:
 
 @lowers("cast")
 def _cast(site: Site, x: Operand, _: Any) -> Node:
-    return cast(site.stretched(x), site.dtype)
+    if (site.scope.program.type_of(x).dtype is FP4) == (site.dtype is FP4):
+        return cast(site.stretched(x), site.dtype)
+    convert = bits.to_fp4 if site.dtype is FP4 else bits.from_fp4
+    return cast(convert(site.node(x), site.shape), site.dtype)
 
 
 # Reductions. These ops have the names of their kinds.

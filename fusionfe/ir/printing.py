@@ -134,9 +134,12 @@ class Names:
         return f"{target} {sign} {self.value(store.value)}{self.where(store.mask)}"
 
     def view(self, view: graph.View) -> str:
-        whole = view.layout == view.buffer.layout
-        return self.buffer(view.buffer) + (
-            "" if whole else f"{_sizes(view.layout.shape)}{format_layout(view.layout)}"
+        whole = view.layout == view.buffer.layout and not view.retyping
+        seen_as = f" from byte {view.retyping.start} as {dtype_name(view.dtype)}" if view.retyping else ""
+        return (
+            self.buffer(view.buffer)
+            + seen_as
+            + ("" if whole else f"{_sizes(view.layout.shape)}{format_layout(view.layout)}")
         )
 
     def call(self, call: graph.Call) -> str:

@@ -49,6 +49,7 @@ TORCH_DTYPES = {
     DataType.Float8_e4m3fn: torch.float8_e4m3fn,
     DataType.Float8_e5m2: torch.float8_e5m2,
     DataType.Float8_e8m0fnu: torch.float8_e8m0fnu,
+    DataType.Float4_e2m1fn_x2: torch.float4_e2m1fn_x2,
     DataType.Int: torch.int64,
     DataType.Int32: torch.int32,
     DataType.Int16: torch.int16,
@@ -62,12 +63,20 @@ TORCH_DTYPES = {
 }
 DATA_TYPES = {dtype: member for member, dtype in TORCH_DTYPES.items() if member is not DataType.Index}
 
+FP4 = torch.float4_e2m1fn_x2
+"""Each element is a byte with two values, the first in its low bits. It has no value of its own: where one is
+needed, to move the element, that is the byte."""
+
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def to_data_type(dtype: DataType | torch.dtype) -> DataType:
     """The member that stands for `dtype`. Refuses types that no value can have."""
     if isinstance(dtype, DataType):
         if dtype in TORCH_DTYPES:
             return dtype
+        if dtype is DataType.Float4_e2m1fn:  # As in torch, such values exist only in pairs.
+            return DataType.Float4_e2m1fn_x2
         if dtype is DataType.Null:
             raise RuntimeError("a value cannot have the dtype DataType.Null")
     elif isinstance(dtype, torch.dtype):
@@ -96,6 +105,11 @@ def category(dtype: torch.dtype) -> Category:
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which arithmetic on `dtype` is done: float32 for 8- and 16-bit floats."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    """Stored in 16 bits or fewer, and computed as float."""
+    return dtype.is_floating_point and dtype.itemsize < 4
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -139,6 +153,8 @@ def convert_number(value: Number, dtype: torch.dtype) -> Number:
         return float(value.real)
     if dtype is torch.float32:
         return ctypes.c_float(float(value.real)).value
+    if dtype is FP4:
+        return float(convert_number(value, torch.uint8).real)
     if dtype.is_floating_point:
         return _rounded(float(value.real), torch.float64, dtype)
     if not math.isfinite(value.real):
@@ -158,7 +174,14 @@ def convert_tensor(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return x
     if x.is_complex() and not dtype.is_complex and dtype is not torch.bool:
         x = x.real
+    if FP4 in (x.dtype, dtype):
+        return x.view(torch.uint8).to(dtype) if x.dtype is FP4 else x.to(torch.uint8).view(FP4)
     return x.to(compute_dtype(x.dtype)).to(dtype)
+
+
+def copyable(x: torch.Tensor) -> torch.Tensor:
+    """A view of x that torch can copy, which it cannot do with fp4."""
+    return x.view(torch.uint8) if x.dtype is FP4 else x
 
 
 def for_accumulating(x: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from fusionfe.records.dtypes import copyable
+
 
 def check_stride_order(stride_order: Sequence[int], rank: int) -> tuple[int, ...]:
     """`stride_order` with negative entries wrapped, and row-major if it is empty."""
@@ -107,5 +109,5 @@ def with_strides(x: torch.Tensor, strides: Sequence[int], apart_from: Sequence[t
         return x if x.stride() == tuple(strides) else x.as_strided(x.shape, strides)
     result = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
-    result[distinct].copy_(x[distinct])
+    copyable(result)[distinct].copy_(copyable(x)[distinct])
     return result

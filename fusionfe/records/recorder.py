@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fusionfe.records.arguments import constant, integer, sequence, user_origin, wrap_dim
-from fusionfe.records.dtypes import Category, DataType, Number, category, extremes
+from fusionfe.records.dtypes import FP4, Category, DataType, Number, category, extremes
 from fusionfe.records.elementwise import result_type
 from fusionfe.records.handles import Scalar, Tensor, Val
 from fusionfe.records.program import (
@@ -28,11 +28,15 @@ from fusionfe.records.table import VIEWS
 
 _INDEX = SCALAR_TYPES[DataType.Index]
 _INTEGER_TESTS = ("mod", "fmod", "remainder", "bitwise_and")  # `if size % 2:` is never a test for None.
+_TAKE_FP4 = {
+    *"define_tensor add_output shape size cast clone segment_set copy_to aten scaled_product".split(),  # noqa: SIM905
+    *"cat flip gather take_along_axis index_select embedding_fwd".split(),  # noqa: SIM905
+}
 _FINISHED = "Attempting to add to a completed definition!"
 
 
 class Recorder:
-    __slots__ = ("_producers", "_program", "_updated", "finished", "handles", "records")
+    __slots__ = ("_has_fp4", "_producers", "_program", "_updated", "finished", "handles", "records")
 
     def __init__(self, handles: tuple[type[Scalar], type[Tensor]] = (Scalar, Tensor)) -> None:
         self.handles: tuple[Any, Any] = handles  # Indexed by `Type.is_tensor`.
@@ -41,6 +45,7 @@ class Recorder:
         self._updated: set[Ref] = set()
         self._producers: list[Record] = []
         self._program: Program | None = None
+        self._has_fp4 = False
 
     def program(self) -> Program:
         """What has been recorded so far."""
@@ -53,12 +58,15 @@ class Recorder:
         twin = Recorder(self.handles)
         twin.records, twin.finished = list(self.records), self.finished
         twin._updated, twin._producers = set(self._updated), list(self._producers)
+        twin._has_fp4 = self._has_fp4
         return twin
 
     def record(self, op: str, args: tuple[Any, ...], type: Type) -> Any:
         """Appends a call that has one result, and returns its handle."""
         if self.finished:
             raise RuntimeError(_FINISHED)
+        if self._has_fp4 or type.dtype is FP4:
+            self._check_fp4(op, args, (type,))
         result = ref(len(self._producers))
         record = Record(op, args, (result,), (type,), user_origin())
         self.records.append(record)
@@ -68,6 +76,8 @@ class Recorder:
     def record_many(self, op: str, args: tuple[Any, ...], types: Sequence[Type]) -> list[Any]:
         if self.finished:
             raise RuntimeError(_FINISHED)
+        if self._has_fp4 or op == "aten":
+            self._check_fp4(op, args, types)
         results, handles = [], []
         for index, type in enumerate(types, len(self._producers)):
             results.append(ref(index))
@@ -76,6 +86,17 @@ class Recorder:
         self.records.append(record)
         self._producers += [record] * len(types)
         return handles
+
+    def _check_fp4(self, op: str, args: tuple[Any, ...], types: Sequence[Type]) -> None:
+        """An element is a pair of values, so it can be moved or converted, and no more."""
+        operands = [self.handle(x).type.dtype is FP4 for x in refs_in(args)]
+        if not any(operands) and all(type.dtype is not FP4 for type in types):
+            return
+        self._has_fp4 = True
+        if op not in _TAKE_FP4 and op not in VIEWS:
+            raise RuntimeError(f"{op} is not defined for DataType.Float4_e2m1fn_x2; cast it first")
+        if op in ("copy_to", "add_output") and not all(operands):
+            raise RuntimeError("a write cannot convert to or from DataType.Float4_e2m1fn_x2; cast first")
 
     def truncate(self, count: int) -> None:
         """Forgets all but the first `count` records."""

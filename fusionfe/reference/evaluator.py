@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusionfe import torch_private
-from fusionfe.records.dtypes import convert_number, convert_tensor
+from fusionfe.records.dtypes import FP4, convert_number, convert_tensor, copyable
 from fusionfe.records.elementwise import ELEMENTWISE, dtypes_of, evaluate
 from fusionfe.records.inputs import input_behind
 from fusionfe.records.layout import (
@@ -91,7 +91,7 @@ class Evaluator:
 
     def finish(self) -> list[Tensor]:
         """Writes the alias outputs, from values that are all read first, and gathers the others."""
-        updates = [(r, self.values[r.args[1]], self.load(r.args[0]).clone()) for r in self.program.updates]
+        updates = [(r, self.values[r.args[1]], _copy(self.load(r.args[0]))) for r in self.program.updates]
         outputs = {ref: self.output(ref) for ref in self.program.outputs}
         for record, dest, source in updates:
             try:
@@ -118,7 +118,7 @@ class Evaluator:
         for member in tied:
             tied += [y for y in others if may_overlap(y, member)]
             others = [y for y in others if not may_overlap(y, member)]
-        return x.clone() if any(may_overlap(x, y) for y in tied) else x
+        return _copy(x) if any(may_overlap(x, y) for y in tied) else x
 
     def write(self, dest: Tensor, source: Tensor) -> None:
         if overlaps_itself(dest.shape, dest.stride()):
@@ -126,8 +126,9 @@ class Evaluator:
                 f"cannot write to a tensor whose elements overlap: sizes {list(dest.shape)}, "
                 f"strides {list(dest.stride())}"
             )
+        dest, source = copyable(dest), copyable(convert_tensor(source, dest.dtype))
         old = dest.clone()
-        dest.copy_(convert_tensor(source, dest.dtype))
+        dest.copy_(source)
         self.overwritten.append((dest, old))
 
     # Operands
@@ -154,7 +155,7 @@ class Evaluator:
             case "add_output":
                 return []
             case "copy_to":
-                self.write(self.values[args[0]], self.load(args[1]).clone())
+                self.write(self.values[args[0]], _copy(self.load(args[1])))
                 return []
             case "define_tensor" | "define_scalar":
                 x, type = self.inputs[self.program.input_positions[record.results[0]]], record.types[0]
@@ -214,6 +215,10 @@ def _is_device_failure(error: Exception) -> bool:
     """Memory, the driver or a vendor's library failed. For most of those torch has no class, only words."""
     is_typed = isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError))
     return is_typed or _DEVICE_FAILURE.search(str(error)) is not None
+
+
+def _copy(x: Tensor) -> Tensor:
+    return copyable(x).clone().view(FP4) if x.dtype is FP4 else x.clone()
 
 
 def _scalar(value: Any, dtype: torch.dtype) -> Tensor:

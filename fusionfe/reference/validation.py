@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusionfe.records.dtypes import compute_dtype, convert_tensor
+from fusionfe.records import fp4
+from fusionfe.records.dtypes import FP4, compute_dtype, convert_tensor
 from fusionfe.records.inputs import check_inputs, copies_of
 from fusionfe.records.program import Program, Record, Ref, refs_in
 from fusionfe.records.shapes import Shapes
@@ -39,7 +40,7 @@ def tolerances(program: Program, inputs: Sequence[Any]) -> list[tuple[float, flo
         if record.op not in ("shape", "size"):
             sources += [noises[ref] for ref in refs_in(record.args)]
         for type in record.types:
-            if type.dtype.is_floating_point or type.dtype.is_complex:
+            if type.dtype is not FP4 and (type.dtype.is_floating_point or type.dtype.is_complex):
                 wide = compute_dtype(type.dtype)
                 narrow = 0.0 if wide is type.dtype else torch.finfo(type.dtype).eps
                 sources.append(_Noise(torch.finfo(wide).eps, narrow))
@@ -82,6 +83,8 @@ def check_outputs(
         want = want.detach().to(got.device)
         if got.shape != want.shape:
             raise AssertionError(f"output {i} has sizes {list(got.shape)}, its reference {list(want.shape)}")
+        if got.dtype is FP4 and want.dtype is FP4:
+            got, want = fp4.unpacked(got), fp4.unpacked(want)
         if got.is_floating_point() or got.is_complex():
             dtype = torch.promote_types(compute_dtype(got.dtype), compute_dtype(want.dtype))
             got, want = convert_tensor(got.detach(), dtype), convert_tensor(want, dtype)

@@ -9,7 +9,7 @@ from fusionfe.records.dtypes import DATA_TYPES
 from fusionfe.records.elementwise import ELEMENTWISE
 from tests.samples import assert_same, special_values
 
-DTYPES = list(DATA_TYPES)
+DTYPES = [dtype for dtype in DATA_TYPES if dtype is not torch.float4_e2m1fn_x2]
 
 
 def all_ops(fd, values, scalars, condition):

@@ -20,7 +20,7 @@ BAD_CALLS = [
     (TypeError, INCOMPATIBLE, lambda fd, x: fd.ops.clamp(x, x, x)),
     (TypeError, INCOMPATIBLE, lambda fd, x: fd.define_tensor([2**63])),
     (TypeError, INCOMPATIBLE, lambda fd, x: fd.ops.aten(torch.add, [x, x], {}, [None])),
-    (NotImplementedError, "Float4", lambda fd, x: fd.ops.cast(x, DataType.Float4_e2m1fn)),
+    (NotImplementedError, "uint16", lambda fd, x: fd.ops.cast(x, torch.uint16)),
     (RuntimeError, r"was neither symbolic\(-1\)", lambda fd, x: fd.define_tensor([-2])),
     (RuntimeError, "Length of contiguity argument", lambda fd, x: fd.define_tensor([2], [True, True])),
     (RuntimeError, "duplicated stride_order entries", lambda fd, x: fd.ops.stride_order(x, [0, -2])),
@@ -79,8 +79,8 @@ def test_lifecycle():
         fd.execute([torch.ones(())])
     with pytest.raises(RuntimeError, match="Attempting to add to a completed definition!"):
         fd.ops.neg(x)
-    with pytest.raises(NotImplementedError, match="scaled_mm"):
-        fd.ops.scaled_mm(x, x, x, x)
+    with pytest.raises(NotImplementedError, match="cutlass_nvfp4_grouped_mm"):
+        fd.ops.cutlass_nvfp4_grouped_mm(x, x, x, x)
     with fd:
         fd.add_output(-fd.define_tensor([]))
     assert fd.execute(iter([torch.ones(())]), backend="reference")[0].item() == -1

@@ -8,7 +8,7 @@ import torch
 
 from fusionfe import DataType, FusionDefinition
 from fusionfe.records import verify
-from fusionfe.records.dtypes import DATA_TYPES, compute_dtype, convert_number
+from fusionfe.records.dtypes import DATA_TYPES, FP4, compute_dtype, convert_number
 from fusionfe.records.elementwise import ELEMENTWISE
 from fusionfe.records.ops import Operators
 from fusionfe.records.table import COMPOSITES, LIBRARY
@@ -62,10 +62,11 @@ ON_ANY_RANK = {
 }
 # Their dtypes do not vary, or they have tests of their own.
 ELSEWHERE = {"shape", "size", "aten", "sdpfa_fwd", "sdpfa_bwd"}
+ELSEWHERE |= {"bitcast", "nv_block_quantize", "scaled_mm", "scaled_product"}
 # Where both zeros meet, also as a sum's start and its one term, either may result.
 EITHER_ZERO = {"maximum", "minimum", "clamp", "relu", "max", "min", "sum", "var_mean", "welford"}
 
-each_dtype = pytest.mark.parametrize("dtype", DATA_TYPES, ids=str)
+each_dtype = pytest.mark.parametrize("dtype", [dtype for dtype in DATA_TYPES if dtype is not FP4], ids=str)
 
 
 def test_no_op_is_left_out():

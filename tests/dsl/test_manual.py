@@ -24,6 +24,7 @@ TITLES = {
     "IndexingOps": "Moving and gathering elements",
     "FactoryOps": "Factories and random numbers",
     "OrderingOps": "Scans, sorts and scatters",
+    "QuantizationOps": "Quantisation",
     "LibraryOps": "Library calls",
 }
 KINDS = {"b": "Bool", "i": "integers", "u": "UInt64", "f": "floats", "c": "complex"}
@@ -50,7 +51,9 @@ def op_reference():
     for cls in reversed(Operators.__mro__):
         for name, method in vars(cls).items():
             if cls.__name__ in TITLES and not name.startswith("_"):
-                assert (name in LIBRARY) == (cls.__name__ in ("LibraryOps", "OrderingOps"))
+                assert (name in LIBRARY or name == "scaled_mm") == (
+                    cls.__name__ in ("LibraryOps", "OrderingOps")
+                )
                 text = " ".join(method.__doc__.split())
                 groups[TITLES[cls.__name__]].append(f"| `{signature(name)}` | {text} |")
     for title, entries in groups.items():

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from fusionfe.records.dtypes import compute_dtype, convert_tensor
+from fusionfe.records import fp4
+from fusionfe.records.dtypes import FP4, compute_dtype, convert_tensor
 from fusionfe.records.elementwise import ELEMENTWISE, dtypes_of, evaluate
 from fusionfe.records.program import Const
 from fusionfe.records.table import named
@@ -90,8 +91,11 @@ class Bounded(Evaluator):
             return torch.zeros(x.shape, dtype=torch.float64)
         if storage.data_ptr() not in self._shadows:  # Holding the storage keeps its address taken.
             shadow = torch.zeros(storage.nbytes() // x.itemsize, dtype=torch.float64)
-            self._shadows[storage.data_ptr()] = storage, shadow
-        return self._shadows[storage.data_ptr()][1].as_strided(x.shape, x.stride(), x.storage_offset())
+            self._shadows[storage.data_ptr()] = storage, shadow, x.dtype
+        _, shadow, dtype = self._shadows[storage.data_ptr()]
+        if dtype is not x.dtype:  # A bitcast, through which nothing is written.
+            shadow = _as_bits(torch.empty(0, dtype=dtype).set_(storage), shadow, x.dtype)
+        return shadow.as_strided(x.shape, x.stride(), x.storage_offset())
 
     def _set(self, x, bound):
         distinct = tuple(slice(None if stride else 1) for stride in x.stride())
@@ -154,6 +158,10 @@ class Bounded(Evaluator):
         if op in ("gather", "take_along_axis", "index_select", "embedding_fwd"):
             return [self._looked_up(op, args, result.shape)]
         match op:
+            case "cast" if FP4 in (x.dtype, result.dtype):
+                return [_packed(x, bound) if result.dtype is FP4 else bound.repeat_interleave(2, -1)]
+            case "bitcast" if not _share(x, result):
+                return [_as_bits(x.flatten(), bound.flatten(), result.dtype)]
             case "cast":
                 return [_converted(x, bound, result.dtype)]
             case "flip":
@@ -217,6 +225,24 @@ def _ranked(x, bound, results, dim, is_stable):
     x, values = (wide(t).nan_to_num(math.inf, math.inf, -math.inf).movedim(dim, -1) for t in (x, results[0]))
     has_ties = ((values[..., None] == x[..., None, :]).sum(-1) > 1).movedim(-1, dim)
     return [doubt, doubt + has_ties]
+
+
+def _as_bits(x, bound, dtype):
+    """For a vector seen as another dtype. A kernel's NaN may have other bits, and its zero another sign."""
+    unknown = bound > 0
+    if x.dtype is not FP4 and (x.is_floating_point() or x.is_complex()):
+        parts = torch.view_as_real(wide(x)) if x.is_complex() else wide(x)[:, None]
+        unknown = unknown | (parts.isnan() | (parts == 0)).any(1)
+    by_byte = unknown.repeat_interleave(x.itemsize)
+    whole = by_byte[: len(by_byte) // dtype.itemsize * dtype.itemsize]
+    return torch.where(whole.view(-1, dtype.itemsize).any(1), _UNKNOWN, 0).double()
+
+
+def _packed(x, bound):
+    unknown = (bound.isinf() | (wide(x) == 0)).unflatten(-1, (-1, 2)).any(-1)
+    for end in _ends(x, bound):
+        unknown = unknown | (fp4.packed(end).view(torch.uint8) != fp4.packed(x).view(torch.uint8))
+    return torch.where(unknown, _UNKNOWN, 0).double()
 
 
 def _share(a, b):

@@ -5,6 +5,7 @@ import math
 import torch
 
 from fusionfe import DataType
+from fusionfe.records.table import VIEWS
 from tests.fuzz.builder import DTYPES, MOST_ELEMENTS, Builder
 
 _STEPS = {}
@@ -18,6 +19,8 @@ _BINARY = [
     *["maximum", "minimum", "truediv", "div"] * 2,
     *["eq", "ne", "lt", "ge", "logical_and", "logical_or", "bitwise_and", "bitwise_xor", "remainder", "fmod"],
 ]
+_BIT_DTYPES = [torch.uint8, torch.int16, torch.int32, torch.int64] * 6 + [torch.float8_e8m0fnu]
+_CODES = [(torch.float8_e4m3fn, 448.0), (torch.float8_e5m2, 57344.0), (torch.float4_e2m1fn_x2, 6.0)]
 
 
 def step(weight, rank=0):
@@ -42,6 +45,7 @@ def random_case(rng):
             ranking,
             scatter,
             stacked_norms,
+            quantised,
             transposed_result,
             *[nested_totals] * 2 * (x.ndim > 2),
         ]
@@ -149,6 +153,37 @@ def ternary(b, x):
 @step(5)
 def cast(b, x):
     return b.ops.cast(x, b.rng.choice([dtype for dtype in DTYPES if _converts(x, dtype)]))
+
+
+def _divides(count, size):
+    return all(n % count == 0 for n in size)
+
+
+@step(3, rank=1)
+def bitcast(b, x):
+    dtype = b.rng.choice([dtype for dtype in (*_BIT_DTYPES, *DTYPES) if dtype is not torch.bool])
+    if _divides(max(dtype.itemsize // x.type.dtype.itemsize, 1), b.shape(x)[-1]):
+        return b.ops.bitcast(x, dtype)
+    return None
+
+
+@step(3, rank=1)
+def quantised(b, x):
+    """With a scale for each block of the last dim, and perhaps two values to a byte."""
+    ops, (*rows, width), x = b.ops, b.shape(x), _as_float(b, x)
+    block = b.rng.choice([n for n in (1, 2, 8, 16, 16, 32, 32, 128) if _divides(n, width)][-3:])
+    if block in (16, 32) and b.chance(0.5):
+        dtype = DataType.Float4_e2m1fn if block == 16 else DataType.Float8_e4m3fn
+        x = ops.cast(x, DataType.Float)
+        values, scales = ops.nv_block_quantize(x, None, block == 16 and b.chance(0.5), block, dtype)
+    else:
+        blocks = ops.reshape(x, b.extents([*rows, tuple(n // block for n in width), b.fixed(block)]))
+        dtype, limit = b.rng.choice(_CODES[: 2 + (block > 1)])
+        scales = ops.max(ops.abs(blocks), [-1], True) / limit
+        values = ops.cast(ops.clamp(blocks / scales, -limit, limit), dtype)
+    if values.type.dtype is torch.float4_e2m1fn_x2:
+        return [scales, *[ops.cast(values, DataType.Float)] * b.chance(0.3), ops.bitcast(values, torch.uint8)]
+    return [scales, *[ops.stride_order(values, list(range(values.ndim)))] * b.chance(0.3), values]
 
 
 @step(2)
@@ -490,7 +525,11 @@ def library(b, x):
 
 def _is_writable(b, x):
     """It is, or else a refusal is being tested."""
-    positions = b.fd.program.input_positions
+    positions, base = b.fd.program.input_positions, x.operand
+    while (record := b.fd.program.producer(base)).op in VIEWS:
+        if record.op == "bitcast":
+            return False
+        base = record.args[0]
     expanded = x.operand in positions and 0 in b.inputs[positions[x.operand]][0].strides
     return not (expanded or any(dim.expanded for dim in x.type.dims)) or b.chance(0.03)
 

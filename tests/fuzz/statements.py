@@ -63,6 +63,9 @@ def computed(rng, x, y, shape):
             f"torch.where(torch.arange({x}.shape[-1], device={x}.device) % 3 == 0, {x}, {y})",
             f"{x} @ {y}.mT * 0.1",
             f"torch.lerp({x}, {y}, 0.3)",
+            f"(torch.complex({x}, {y}) * torch.polar({y}.exp(), {x}).conj()).imag + 1",
+            f"torch.view_as_real(torch.view_as_complex(torch.stack([{x}, {y}], -1)).exp()).flatten(-2)",
+            f"({x}.detach().view(torch.int64) & (2**63 - 1)).view(torch.float64) * {y}",
         ]
     )
 

@@ -31,8 +31,10 @@ OTHER_DTYPES = [
     torch.bool,
     torch.float64,
     torch.uint8,
+    torch.complex64,
 ]
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCES |= {dtype.to_complex(): TOLERANCES[dtype] for dtype in (torch.float32, torch.float64)}
 EXCUSES = (
     "empty tensor",
     "window has more",
@@ -61,10 +63,12 @@ def chosen_samples(op, device):
     dtypes = [dtype for dtype in [torch.float32, *OTHER_DTYPES] if op.supports_dtype(dtype, device)]
     if "bilinear" in op.full_name:  # torch's tracing rounds uint8 images otherwise than its kernel.
         dtypes = [dtype for dtype in dtypes if dtype.is_floating_point]
-    for dtype in dtypes if ASKED else [*dtypes[:1], *rng.sample(dtypes[1:], min(1, len(dtypes[1:])))]:
-        grad = (
-            op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
-        )
+    reals = [dtype for dtype in dtypes if not dtype.is_complex]
+    some = [*reals[:1], *rng.sample(reals[1:], min(1, len(reals[1:])))]
+    some += dtypes[len(reals) :] if op.full_name in NAMES["complex"] else []
+    for dtype in dtypes if ASKED else some:
+        is_inexact = dtype.is_floating_point or dtype.is_complex
+        grad = op.supports_autograd and is_inexact and dtype in op.supported_backward_dtypes(device)
         samples = list(op.sample_inputs(device, dtype, requires_grad=grad))
         count = (
             len(samples) if ASKED == "all" else min(int(ASKED or 1 + (dtype == torch.float32)), len(samples))
@@ -83,6 +87,7 @@ def results_and_gradients(op, *arguments):
     seeds = [
         (torch.arange(t.numel(), device=t.device) % 7 / 4 - 0.5).reshape(t.shape).to(t.dtype) for t in roots
     ]
+    seeds = [seed * (1 - 0.5j) if seed.is_complex() else seed for seed in seeds]
     return results + [
         g for g in torch.autograd.grad(roots, wanted, seeds, allow_unused=True) if g is not None
     ]
@@ -108,7 +113,7 @@ def remove_ties(x):
 
 
 def assert_as_good(got, want, exact, dtype):
-    if not isinstance(want, torch.Tensor) or not want.is_floating_point():
+    if not isinstance(want, torch.Tensor) or not (want.is_floating_point() or want.is_complex()):
         return torch.testing.assert_close(got, want, rtol=0, atol=0)
     rtol = atol = max(TOLERANCES[want.dtype], TOLERANCES.get(dtype, 0))
     if exact is not None and got.shape == want.shape and want.numel():
@@ -148,7 +153,7 @@ def test_matches_eager(name, backend, device):
         try:
             for results in zip(got, want, exact, strict=True):
                 assert_as_good(*results, dtype)
-            if name in NAMES["fused"]:
+            if name in NAMES["complex" if dtype.is_complex else "fused"]:
                 assert not [x for x in found[0].left_to_aten if not any(e in x.reason for e in EXCUSES)]
         except AssertionError as error:
             error.add_note(f"{dtype}: {sample.summary()}")

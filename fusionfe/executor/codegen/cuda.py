@@ -11,16 +11,23 @@ import torch
 
 from fusionfe.executor.codegen import kernel_ir as ir
 from fusionfe.executor.codegen.cuda_values import Operand, Values
+from fusionfe.executor.codegen.precision import saturates
 from fusionfe.executor.runtime.interface import Kernel
 from fusionfe.executor.runtime.sources import BATCH_INVARIANT
 from fusionfe.ir.expr import Expr, Literal, Load, walk
 from fusionfe.ir.index import Axis, Index
+from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import Store
+from fusionfe.records.dtypes import is_narrow
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 _BARRIERS = {"block": "__syncthreads", "cluster_arrive": "cluster_arrive", "cluster_wait": "cluster_wait"}
 _PRAGMAS = {ir.Loop.SERIAL: "NO_UNROLL", ir.Loop.RAGGED: "UNROLL_SOME"}
 _IS_NAME = re.compile(r"\w+(\[\w+\])?(\.m\d+\.\w+)?").fullmatch  # as short as a name for it would be
+
+
+def _are_bits(dtype: torch.dtype, buffer: Buffer) -> bool:
+    return is_narrow(buffer.dtype) and not dtype.is_floating_point
 
 
 class _Renderer(Values):
@@ -159,23 +166,36 @@ class _Renderer(Values):
         self.headers.add("scatter.cuh")
         return f"update{'_atomic' * is_atomic}<{REDUCTION_KINDS[kind].struct}<{self.value_type(dtype)}>>"
 
+    def _packed(self, function: str, values: str, dtype: torch.dtype, buffer: Buffer, saturated: bool) -> str:
+        type = self.stored_type(buffer.dtype)
+        if not saturated and not _are_bits(dtype, buffer):
+            return f"{function}<{type}>({values})"
+        packed_as = f"Saturated<{type}>" if saturated else self.stored_type(dtype)
+        return f"retyped<{type}>({function}<{packed_as}>({values}))"
+
+    def _packed_one(self, store: Store) -> str:
+        value = store.value
+        return self._packed("pack_one", self.name(value), value.dtype, store.buffer, saturates(value))
+
     def _store(self, store: Store) -> None:
         buffer, value = store.buffer, self.name(store.value)
         if not isinstance(buffer, ir.Array):
             function, address = "store", self.address(self.pointer(buffer), store.offset)
             if store.combine:
                 function = self._updater(store.combine, store.value.dtype, store.is_atomic)
+            elif saturates(store.value) or _are_bits(store.value.dtype, buffer):
+                function, value = "store_vector", self._packed_one(store)
             self._guarded(
                 store.address, f"{function}({address}, {f'{{{value}}}' if store.is_atomic else value});"
             )
             return
         if buffer.width:
-            value = f"pack_one<{self.stored_type(buffer.dtype)}>({value})"
+            value = self._packed_one(store)
         self._guarded(store.address, f"{self.place(buffer, store.offset)} = {value};")
 
     def _store_vector(self, store: ir.StoreVector) -> None:
         target, buffer = store.target, store.target.buffer
-        value = f"pack<{self.stored_type(buffer.dtype)}>({self.names[store.values]})"
+        value = self._packed("pack", self.names[store.values], store.values.dtype, buffer, store.saturates)
         if isinstance(buffer, ir.Array):
             self._guarded(target, f"{self.place(buffer, target.offset, store.values.length)} = {value};")
             return
@@ -198,9 +218,7 @@ class _Renderer(Values):
             array, copy.target.offset, int(source.lane.extent) if isinstance(source, ir.Vector) else 1
         )
         if copy.asynchronous:
-            self.line(
-                f"copy_vector_async(&{target}, {self.address(self.pointer(source.buffer), source.offset)});"
-            )
+            self.line(f"copy_vector_async(&{target}, {self.source_address(source)});")
         else:
             self.line(f"{target} = {self.vector(source)};")
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import torch
 
 from fusionfe.executor.codegen.kernel_ir import AnyLane, Array, Counters, Element, Result, Vector
-from fusionfe.executor.codegen.precision import approximate_name, is_narrow
+from fusionfe.executor.codegen.precision import SATURATE, approximate_name
 from fusionfe.ir.expr import (
     DRAWS,
     Clamped,
@@ -29,7 +29,7 @@ from fusionfe.ir.graph import CallerMemory, Initial, Write
 from fusionfe.ir.index import Atom, Axis, Clamp, Div, Index, Loaded
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import Size, Sym, same, value_of
-from fusionfe.records.dtypes import Number, compute_dtype
+from fusionfe.records.dtypes import FP4, Number, compute_dtype, is_narrow
 from fusionfe.records.elementwise import CUDA_TYPES, cuda_expression
 
 _NARROW_TYPES = {
@@ -38,6 +38,14 @@ _NARROW_TYPES = {
     torch.float8_e4m3fn: "fp8_e4m3",
     torch.float8_e5m2: "fp8_e5m2",
     torch.float8_e8m0fnu: "fp8_e8m0",
+    FP4: "fp4_pair",
+}
+# Ops of the kernel IR that are a plain call, with the header of each.
+_FUNCTIONS = {
+    **dict.fromkeys(("pack_fp4", "unpack_fp4"), "bits.cuh"),
+    **dict.fromkeys(
+        ("divisor_scale", "scaled_divisor", "divisor_reciprocal", "shared_quotient"), "quotient.cuh"
+    ),
 }
 _APPROXIMATIONS = {
     approximate_name("exp"): "exp_approx({0})",
@@ -135,6 +143,11 @@ class Values:
             buffer, type, "P", stem, ("input", buffer.slot) if isinstance(buffer, CallerMemory) else None
         )
 
+    def source_address(self, e: Load | Vector) -> str:
+        """A load of a narrow float's bits has another dtype than its buffer."""
+        cast = "" if e.dtype == e.buffer.dtype else f"(const {self.stored_type(e.dtype)}*)"
+        return self.address(cast + self.pointer(e.buffer), e.offset)
+
     def workspace(self, buffer: Buffer) -> str:
         """Words through which blocks meet."""
         if isinstance(buffer, Counters):
@@ -217,8 +230,10 @@ class Values:
         """As it lies in memory. A `Load` is a vector of one element."""
         width = int(e.lane.extent) if isinstance(e, Vector) else 1
         if isinstance(e.buffer, Array):
-            return self.place(e.buffer, e.offset, width)
-        address = self.address(self.pointer(e.buffer), e.offset)
+            place = self.place(e.buffer, e.offset, width)
+            is_bits = is_narrow(e.buffer.dtype) and e.dtype != e.buffer.dtype
+            return f"retyped<{self.stored_type(e.dtype)}>({place})" if is_bits else place
+        address = self.source_address(e)
         if isinstance(e, Vector) and any(e.lane in condition.atoms() for condition in e.mask):
             return f"load_lanes<{width}>({address}, {self._by_lane(e.lane, e.mask)})"
         function = "load_unaligned" if isinstance(e, Vector) and not e.is_aligned else "load_vector"
@@ -241,7 +256,7 @@ class Values:
             case Load(buffer=Array() as array):
                 return self.vector(e) + ("[0]" if array.width else "")
             case Load():
-                code = f"load({self.address(self.pointer(e.buffer), e.offset)})"
+                code = f"load({self.source_address(e)})"
                 return f"{self.condition(e.mask)} ? {code} : {type}{{}}" if e.mask else code
             case Placeholder():
                 return f"{'later.' * e.is_later}m{e.number}"
@@ -264,6 +279,18 @@ class Values:
         drawn = self.parameter(Service("seed_tensor"), "const u64*", "P", "seed_tensor")
         return f"{drawn} ? load({drawn}) : {given}"
 
+    def _with_bits(self, e: Op, names: list[str]) -> str:
+        self.headers.add("bits.cuh")
+        new, old = self.stored_type(e.dtype), self.stored_type(e.inputs[0].dtype)
+        if e.name == "bitcast":
+            return (
+                f"bits_of<{new}, {old}>({names[0]})"
+                if is_narrow(e.inputs[0].dtype)
+                else f"with_bits<{new}>({names[0]})"
+            )
+        operands = ", ".join(names)
+        return f"{e.name}<{new}, {old}>({f'{{{operands}}}' if e.name == 'join_bits' else operands})"
+
     def _operation(self, e: Op, type: str) -> str:
         names = [self.name(value) for value in e.inputs]
         if e.name in DRAWS:
@@ -272,6 +299,13 @@ class Values:
         if e.name in _APPROXIMATIONS:
             self.headers.add("approximate.cuh")
             return _APPROXIMATIONS[e.name].format(*names)
+        if e.name == SATURATE:
+            return names[0]
+        if e.name in _FUNCTIONS:
+            self.headers.add(_FUNCTIONS[e.name])
+            return f"{e.name}({', '.join(names)})"
+        if e.name in ("bitcast", "join_bits", "piece_of"):
+            return self._with_bits(e, names)
         self.headers.add("math.cuh")
         compute = compute_dtype(e.inputs[-1].dtype)
         if e.name != "cast":

@@ -9,7 +9,7 @@ import torch
 
 from fusionfe.executor.codegen.builder import below
 from fusionfe.executor.codegen.kernel_ir import AnyLane
-from fusionfe.executor.codegen.precision import approximate_name
+from fusionfe.executor.codegen.precision import approximate_name, shared_quotient
 from fusionfe.executor.schedule.space import Form, Peeling, Space, form_of
 from fusionfe.executor.schedule.work import is_result
 from fusionfe.ir.expr import DRAWS, Clamped, Expr, Field, Holds, Load, Mask, Op, Position, literal, walk
@@ -22,6 +22,7 @@ class Meanings:
 
     result: Callable[[Field, Index], Expr]  # where a thread finds a reduction's result, for a lane
     approximate: Collection[Expr]
+    shared_divisions: Collection[Expr]
     index_dtype: torch.dtype
     has_register_tile: bool  # Its idle elements, like idle threads' results, hold garbage.
 
@@ -97,6 +98,8 @@ class Frame:
             inputs = tuple(self._placed[value] for value in e.inputs)
             if e.name in DRAWS:
                 return self._draw(e, *inputs)
+            if e in self.meanings.shared_divisions:
+                return shared_quotient(*inputs)
             return Op(e.dtype, approximate_name(e.name) if e in self.meanings.approximate else e.name, inputs)
         if isinstance(e, Load):
             return self._load(e)

@@ -207,6 +207,7 @@ class StoreVector:
     target: Load
     values: Array
     atomic: str | None = None  # the kind of reduction that joins them with what is there
+    saturates: bool = False  # They are first limited to the finite range of the target's dtype.
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ import torch
 from fusionfe.executor.codegen.builder import Builder, below, variable
 from fusionfe.executor.codegen.frame import Meanings
 from fusionfe.executor.codegen.kernel_ir import Barrier, Commit, Define, Exit, Function, Loop, Wait
-from fusionfe.executor.codegen.precision import approximable
+from fusionfe.executor.codegen.precision import approximable, shared_divisions
 from fusionfe.executor.codegen.reductions import Combiner, States
 from fusionfe.executor.codegen.row_ops import take_ticket
 from fusionfe.executor.codegen.staging import Slots, Transpose, can_copy, fill, fill_transposed, new_slot
@@ -41,7 +41,8 @@ class _Lowering:
         index_dtype = torch.int64 if wide_indices else torch.int32
         # What may be approximated depends on where kernels are cut, and that on the size of a batch.
         approximated = set() if geometry.options.batch_invariant else approximable(geometry.nest)
-        self.meanings = Meanings(self._result, approximated, index_dtype, bool(thread.tile_dims))
+        shared = shared_divisions(geometry.nest)
+        self.meanings = Meanings(self._result, approximated, shared, index_dtype, bool(thread.tile_dims))
         self.items = [Items(items) for items in geometry.ranges]
         self.known: Slots = {}  # what waits in a slot that is not an item's own
         self.combines = [(phase, States(thread, combine)) for phase, combine in geometry.combines]

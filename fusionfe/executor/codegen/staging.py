@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
+import torch
+
 from fusionfe.executor.codegen.builder import below, element
 from fusionfe.executor.codegen.frame import Frame
 from fusionfe.executor.codegen.kernel_ir import Array, Copy, Define, Loop
@@ -22,6 +24,7 @@ from fusionfe.ir.index import ZERO, Axis, Index, at, flatten, unflatten
 from fusionfe.ir.layout import VECTOR_BYTES
 from fusionfe.ir.nest import Access, Store
 from fusionfe.ir.sizes import product
+from fusionfe.records.dtypes import is_narrow
 
 Slots = dict[Expr, Load]
 """For a value of the nest: the element that holds it, in terms of the thread's variables."""
@@ -113,7 +116,7 @@ class Transpose:
 
     def __init__(self, tile: Tile, access: Access) -> None:
         self.tile, self.address = tile, access.address if isinstance(access, Store) else access
-        geometry, thread, dtype = tile.geometry, tile.thread, access.buffer.dtype
+        geometry, thread, dtype = tile.geometry, tile.thread, self.address.dtype
         self.along, last = geometry.transposed[access], len(geometry.dims) - 1
         self.order = [*(d for d in range(last) if d != self.along), self.along, last]
         self.extents = [geometry.tile_extent(d) for d in range(last + 1)]
@@ -195,6 +198,10 @@ class Transpose:
             self._move(slot, target)
 
     def _move(self, source: Load, target: Load) -> None:
+        if (
+            is_narrow(source.dtype) and source.dtype.itemsize == 1
+        ):  # There and back, its conversions are slow.
+            source = Load(torch.uint8, source.buffer, source.offset, source.mask)
         self.tile.builder.evaluate([source], {})
         self.tile.builder.emit(Store(target.buffer, target.offset, source))
 

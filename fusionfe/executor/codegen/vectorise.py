@@ -23,9 +23,10 @@ from fusionfe.executor.codegen.kernel_ir import (
     read_buffer,
     written_buffers,
 )
-from fusionfe.executor.schedule.space import Form, form_of
+from fusionfe.executor.codegen.precision import saturates
+from fusionfe.executor.schedule.space import Form, form_of, window_of
 from fusionfe.ir.expr import Expr, Load
-from fusionfe.ir.index import Index, at
+from fusionfe.ir.index import Axis, Index, at
 from fusionfe.ir.nest import Store
 from fusionfe.ir.sizes import same
 
@@ -37,6 +38,7 @@ class _Lanes:
         self.inside: list[Statement] = []
         self.after: list[Statement] = []
         self.evaluated: set[Expr] = set()  # inside the loop
+        self.window_lanes: dict[int, Axis] = {}
         self.written = {buffer for statement in actions(loop.body) for buffer in written_buffers(statement)}
 
     def is_invariant(self, e: Expr) -> bool:
@@ -57,6 +59,15 @@ class _Lanes:
         first = load.offset - self.lane
         return Vector(load.dtype, self.loop.axis, load.buffer, first, load.mask, form == Form.ALIGNED)
 
+    def window(self, load: Load) -> Vector | None:
+        """It needs no mask, since it lies in the buffer."""
+        if isinstance(load.buffer, Array) or not (window := window_of(load, self.loop.axis)):
+            return None
+        first, length = window
+        return Vector(
+            load.dtype, self.window_lanes.setdefault(length, Axis(length)), load.buffer, first, (), True
+        )
+
     def forwards(self, access: Expr) -> tuple[Expr, Index]:
         """With its lanes reversed if it runs backwards, as a flip's does. And where a lane then is."""
         if not isinstance(access, Load) or not same(access.offset.terms.get(self.loop.axis, 0), -1):
@@ -69,8 +80,11 @@ class _Lanes:
 
     def take_load(self, let: Let) -> bool:
         load, lane = self.forwards(let.evaluated)
-        if vector := self.vector(load):
-            self.before.append(Let(vector))
+        vector = self.vector(load)
+        if vector is None and isinstance(load := let.evaluated, Load) and (vector := self.window(load)):
+            lane = load.offset - vector.offset
+        if vector:
+            self.before += [] if Let(vector) in self.before else [Let(vector)]
             self.inside.append(Let(let.value, Element(vector.dtype, vector, lane)))
         return vector is not None
 
@@ -81,7 +95,10 @@ class _Lanes:
         if is_ragged or self.form(address) != Form.ALIGNED or (store.combine and not store.is_atomic):
             return False
         target = Load(address.dtype, address.buffer, address.offset - self.lane, address.mask)
-        self.after.append(StoreVector(target, self.collected(store.value, target, lane), store.combine))
+        values = self.collected(
+            store.value, target if store.value.dtype.is_floating_point else store.value, lane
+        )
+        self.after.append(StoreVector(target, values, store.combine, saturates(store.value)))
         return True
 
     def collected(self, value: Expr, like: Expr, lane: Index) -> Array:

@@ -42,7 +42,8 @@ def _known_archs() -> tuple[int, ...]:
 
 def _options(source: str, arch: int) -> tuple[str, ...]:
     options: tuple[str, ...] = (
-        f"-arch=sm_{_compatible_arch(arch)}",
+        # From Blackwell on, conversions of fp4 need the target of that very chip.
+        f"-arch=sm_{_compatible_arch(arch)}{'a' if arch >= 100 and arch in _known_archs() else ''}",
         "-std=c++17",
         "--fmad=false" if BATCH_INVARIANT in source else "--fmad=true",
         "--ptxas-options=-v",

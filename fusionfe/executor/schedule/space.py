@@ -65,6 +65,29 @@ def form_of(access: Load, lane: Axis, peeling: Peeling | None = None) -> Form:
     return Form.SCATTERED if access.mask or access.operands else Form.UNALIGNED
 
 
+def window_of(access: Load, lane: Axis) -> tuple[Index, int] | None:
+    """An aligned run of memory that has the elements of all lanes, as its first offset and its length.
+
+    That serves lanes which take every other element, or each element twice. It lies wholly in the buffer.
+    """
+    if access.operands or lane not in access.offset.atoms():
+        return None
+    first = access.offset.substitute({lane: ZERO})
+    within = access.offset - first
+    if any(isinstance(atom, Axis) and atom is not lane for atom in within.atoms()):
+        return None
+    layout, (low, high) = access.buffer.layout, within.bounds
+    if not (isinstance(low, int) and isinstance(high, int) and isinstance(first.constant, int)) or low < 0:
+        return None
+    length = 1 << high.bit_length()
+    skipped, itemsize = first.constant % length, access.dtype.itemsize
+    first -= skipped
+    is_dense = length * itemsize <= min(int(lane.extent), 4) * VECTOR_BYTES and length <= 8 * int(lane.extent)
+    if not is_dense or skipped + high >= length or not _is_aligned(access.buffer, first, length):
+        return None
+    return (first, length) if first.bounds[0] >= 0 and first.bounds[1] + length <= layout.span else None
+
+
 def _is_aligned(buffer: Buffer, first: Index, width: int) -> bool:
     piece = min(width * buffer.dtype.itemsize, VECTOR_BYTES)
     return buffer.alignment >= piece and first.is_multiple(piece // buffer.dtype.itemsize)
@@ -105,12 +128,21 @@ class Space:
             self._flat[index] = index.substitute(self._digits)
         return self._flat[index]
 
+    def _by_lane(self, access: Access, vector: int, dim: int) -> tuple[Index, Axis]:
+        axis, lane = self.axes[dim], Axis(vector)
+        position = at(Axis(axis.extent // vector)) * vector + at(lane)
+        return self.flat(access.offset).substitute({axis: position}), lane
+
+    def has_window(self, load: Load, vector: int) -> bool:
+        """For vectors that divide the last dimension."""
+        if load.operands:
+            return False
+        offset, lane = self._by_lane(load, vector, -1)
+        return window_of(Load(load.dtype, load.buffer, offset, ()), lane) is not None
+
     def form(self, access: Access, vector: int, dim: int = -1) -> Form:
         """For vectors that divide the dimension. Loaded values in the offset count as uniform."""
-        axis, lane = self.axes[dim], Axis(vector)
-        offset = self.flat(access.offset).substitute(
-            {axis: at(Axis(axis.extent // vector)) * vector + at(lane)}
-        )
+        offset, lane = self._by_lane(access, vector, dim)
         if lane not in offset.atoms():
             return Form.SCALAR
         if same(offset.terms.get(lane, 0), -1):  # The vectorising pass turns it round.

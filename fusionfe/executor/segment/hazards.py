@@ -121,7 +121,7 @@ def _redirected(step: Step, copies: dict[Buffer, Buffer]) -> Step:
         return step
     if isinstance(step, Call):
         moved = (
-            View(copies.get(a.buffer, a.buffer), a.layout) if isinstance(a, View) else a
+            dataclasses.replace(a, buffer=copies.get(a.buffer, a.buffer)) if isinstance(a, View) else a
             for a in step.arguments
         )
         return dataclasses.replace(step, arguments=tuple(moved))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from fusionfe.executor.segment.unroll import unrolled_for
 from fusionfe.ir.expr import Expr, Load
 from fusionfe.ir.graph import CallerMemory, Initial
 from fusionfe.ir.index import Axis, Index, at, flatten
@@ -87,6 +88,7 @@ def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool], may_nest:
 
     With `may_nest`, `second` may reduce the results of `first` further.
     """
+    first = unrolled_for(first, second, needed)
     pairing = _Pairing({}, (), first.order, second.order)
     for a, b in _links(first, second):
         if pairing.left and pairing.right:
@@ -105,14 +107,15 @@ def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool], may_nest:
     axes = pairing.left + pairing.right + pairing.common
     if not pairing.mapping.keys().isdisjoint(first.axes):
         first = first.rewritten(axes, pairing.mapping)
-    made = {store.buffer: store for store in first.stores}
+    made = {store.buffer for store in first.stores}
+    values = {(store.buffer, store.offset): store.value for store in first.stores if not store.mask}
 
     def forward(e: Expr) -> Expr:
         if not isinstance(e, Load) or e.buffer not in made:
             return e
-        if e.offset != made[e.buffer].offset or made[e.buffer].mask:
+        if (e.buffer, e.offset) not in values:
             raise Refusal("a result is read at other positions than those at which it is made")
-        return made[e.buffer].value
+        return values[e.buffer, e.offset]
 
     second = second.rewritten(axes, pairing.mapping, forward)
     return Nest(axes, (*(store for store in first.stores if needed(store.buffer)), *second.stores))

@@ -44,7 +44,7 @@ def _both(name: str) -> str:
 
 
 _SAME_NAME = """
-    abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor cos cosh erf
+    acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor cos cosh erf
     erfc erfinv exp exp2 expm1 fmod gcd lgamma log log10 log1p log2 maximum minimum mul neg reciprocal relu
     remainder rsqrt sigmoid sign sin sinh sqrt tan tanh
 """
@@ -55,6 +55,34 @@ _RENAMED = {
 }
 for _names, _op in ({_both(name): name for name in _SAME_NAME.split()} | _RENAMED).items():
     pointwise(_names, rounded=Tag.STEPPED in OPS[_op].tags)(functools.partial(_map, _op))
+
+
+@rule(_both("abs"))
+def _abs(out: Result, x: Value) -> Value:
+    return x.map("abs")
+
+
+@rule("aten.angle")
+def _angle(out: Result, x: Value) -> Value:
+    if x.dtype.is_complex:
+        return x.map("imag").map("atan2", x.map("real"))
+    x = x.rounded().to(widened(out.dtype))
+    return x.ne(x).where(x, (x < 0).to(x.dtype) * math.pi)
+
+
+@rule("aten.complex")
+def _complex(out: Result, real: Value, imaginary: Value) -> Value:
+    return real.map("complex", imaginary)
+
+
+@rule("aten.polar")
+def _polar(out: Result, size: Value, angle: Value) -> Value:
+    return (size * angle.map("cos")).map("complex", size * angle.map("sin"))
+
+
+@rule("aten._conj_physical aten.conj_physical prims.conj_physical")
+def _conj_physical(out: Result, x: Value) -> Value:
+    return x.conj()
 
 
 def _to_whole(op: str, x: Value) -> Value:
@@ -234,6 +262,6 @@ def _copy(out: Result, _: Value, source: Operand, *__: Any) -> Value:
     return _convert(out, source)
 
 
-@rule("aten.clone aten.lift_fresh_copy aten._conj_physical prims.clone prims.copy_strided")
+@rule("aten.clone aten.lift_fresh_copy prims.clone prims.copy_strided")
 def _clone(out: Result, x: Value, *_: Any, **__: Any) -> Value:
     return x

@@ -21,7 +21,7 @@ def _dims(x: Value, dims: Dims) -> list[int]:
 
 def _summand(out: Result, x: Value) -> Value:
     x = x if x.traced.dtype == out.dtype else x.rounded().to(out.dtype)
-    return x if x.dtype.is_floating_point else x.to(torch.int64)
+    return x if x.dtype.is_floating_point or x.dtype.is_complex else x.to(torch.int64)
 
 
 def _accumulate(op: str, out: Result, x: Value, dims: Dims = None, keepdim: bool = False, **_: Any) -> Value:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from fusionfe.fx.rules.table import Result, rule
 from fusionfe.fx.traced import Size, is_dense, is_static, memory_order, shape_of
@@ -13,6 +14,7 @@ from fusionfe.fx.values import Value, replaced
 
 # Views that are known by their strides alone; see `restrided`.
 BY_STRIDES = {"aten.as_strided", "aten.diagonal", "aten.unfold"}
+_REINTERPRETING = "aten.view.dtype aten.view_as_real.default aten.view_as_complex.default aten._conj.default"
 
 
 @rule(
@@ -57,6 +59,32 @@ def _expand(out: Result, x: Value, *_: Any, **__: Any) -> Value:
 @rule("prims.broadcast_in_dim", is_view=True)
 def _broadcast_in_dim(out: Result, x: Value, _: Any, dims: Sequence[int]) -> Value:
     return x.broadcast(out.shape, dims)
+
+
+def reinterprets(node: Node) -> bool:
+    """Whether it is a view that gives the same bits other values."""
+    return str(node.target) in _REINTERPRETING.split()
+
+
+@rule("aten.view.dtype", is_view=True)
+def _view_as_dtype(out: Result, x: Value, *_: Any) -> Value:
+    return x.rounded().bitcast(out.dtype, out.shape)
+
+
+@rule("aten.view_as_real.default", is_view=True)
+def _view_as_real(out: Result, x: Value) -> Value:
+    return x.unsqueeze(x.ndim).bitcast(out.dtype, out.shape)
+
+
+@rule("aten.view_as_complex.default", is_view=True)
+def _view_as_complex(out: Result, x: Value) -> Value:
+    return x.bitcast(out.dtype, [*out.shape, 1]).reshape(out.shape)
+
+
+@rule("aten._conj.default", is_view=True)
+def _conj(out: Result, x: Value) -> Value:
+    """As in torch it changes nothing. An op that reads such a view conjugates what it has read."""
+    return x
 
 
 def slice_start(start: Size | None, size: Size) -> Size:

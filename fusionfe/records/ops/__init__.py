@@ -11,24 +11,23 @@ from fusionfe.records.ops.factories import FactoryOps
 from fusionfe.records.ops.indexing import IndexingOps
 from fusionfe.records.ops.library import LibraryOps
 from fusionfe.records.ops.normalization import NormalizationOps
+from fusionfe.records.ops.quantization import QuantizationOps
 from fusionfe.records.recorder import Recorder
 
 
 def _unsupported(name: str) -> Callable[..., NoReturn]:
     def method(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"fusionfe does not support {name}: it has no scaled or fp4 products")
+        raise NotImplementedError(f"fusionfe does not support {name}: see nv_block_quantize and grouped_mm")
 
     return method
 
 
-class Operators(CompositeOps, NormalizationOps, IndexingOps, FactoryOps, LibraryOps):
+class Operators(CompositeOps, NormalizationOps, QuantizationOps, IndexingOps, FactoryOps, LibraryOps):
     """The operations of a definition."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    scaled_mm = _unsupported("scaled_mm")
     cutlass_nvfp4_grouped_mm = _unsupported("cutlass_nvfp4_grouped_mm")
-    nv_block_quantize = _unsupported("nv_block_quantize")
     nv_grouped_block_quantize = _unsupported("nv_grouped_block_quantize")
     preprocess_grouped_matmul_input_sf = _unsupported("preprocess_grouped_matmul_input_sf")

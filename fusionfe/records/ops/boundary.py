@@ -25,6 +25,14 @@ def _check_update(shapes: Shapes, output: Ref, alias_input: Ref | None) -> None:
         check_written(shapes, alias_input, output)
 
 
+def _in_pairs(sizes: tuple[int, ...], stride_order: Sequence[int]) -> tuple[int, ...]:
+    """Sizes that count single fp4 values, as sizes of the tensor that holds them."""
+    inner = check_stride_order(stride_order, len(sizes)).index(0) if sizes else None
+    if inner is None or (sizes[inner] != -1 and sizes[inner] % 2):
+        raise RuntimeError(f"the innermost size of fp4 values must be even, got {list(sizes)}")
+    return tuple(size // 2 if dim == inner else size for dim, size in enumerate(sizes))
+
+
 class Boundary:
     """The part of a definition that needs only its recorder."""
 
@@ -79,9 +87,10 @@ class Boundary:
                 [x if x is None else flag(x, "contiguity") for x in sequence(contiguity, "contiguity")]
             )
         order = () if stride_order is None else integers(stride_order, "stride_order")
-        args, type = _declare(
-            integers(shape, "shape"), contiguity, to_data_type(dtype), flag(is_cpu, "is_cpu"), order
-        )
+        sizes = integers(shape, "shape")
+        if dtype is DataType.Float4_e2m1fn:
+            sizes = _in_pairs(sizes, order)
+        args, type = _declare(sizes, contiguity, to_data_type(dtype), flag(is_cpu, "is_cpu"), order)
         return self._recorder.record("define_tensor", args, type)
 
     def _tensor_like(

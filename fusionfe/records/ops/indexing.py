@@ -1,11 +1,11 @@
 """Ops that copy elements to other places: padding, joining, flipping and gathering."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from fusionfe.records.arguments import flag, sequence, wrap_dim, wrap_dims
-from fusionfe.records.dtypes import Category, DataType, Number, category, convert_number
+from fusionfe.records.dtypes import INTEGER_OF_SIZE, Category, DataType, Number, category, convert_number
 from fusionfe.records.handles import ScalarLike, SizeLike, Tensor
 from fusionfe.records.ops.reductions import ReductionOps
 from fusionfe.records.program import ONE, Const, Dim, Operand, Ref, SizeEntry
@@ -87,11 +87,14 @@ def _embedding_shape(shapes: Shapes, index: Ref, weight: Ref) -> Shape:
 # References
 
 
-def _movable(x: torch.Tensor) -> torch.Tensor:
-    """x in a dtype that torch can move around, which it cannot always do with float8 and uint64."""
-    if x.dtype is torch.uint64:
-        return x.view(torch.int64)
-    return x.float() if x.is_floating_point() and x.itemsize == 1 else x
+def _moved(move: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+    """As integers, where torch cannot always move the tensors' own dtype: float8, fp4 and uint64."""
+    dtype = tensors[0].dtype
+    if dtype is not torch.uint64 and not (dtype.is_floating_point and dtype.itemsize == 1):
+        return move(*tensors)
+    if any(x.requires_grad for x in tensors):
+        return move(*(x.float() for x in tensors))
+    return move(*(x.view(INTEGER_OF_SIZE[dtype.itemsize]) for x in tensors)).view(dtype)
 
 
 def _padded(out: OpContext, x: torch.Tensor, widths: Sequence[int], value: Number) -> torch.Tensor:
@@ -111,7 +114,7 @@ def _checked(out: OpContext, index: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def _gathered(out: OpContext, x: torch.Tensor, index: torch.Tensor, dim: int) -> torch.Tensor:
-    return _movable(x).gather(dim, _checked(out, index, x.shape[dim]))
+    return _moved(lambda x: x.gather(dim, _checked(out, index, x.shape[dim])), x)
 
 
 def _taken_along(out: OpContext, x: torch.Tensor, index: torch.Tensor, dim: int) -> torch.Tensor:
@@ -157,7 +160,7 @@ class IndexingOps(ReductionOps):
 
     @op(
         shape=_joined_shape,
-        reference=lambda out, tensors, dim: torch.cat([_movable(x) for x in tensors], dim),
+        reference=lambda out, tensors, dim: _moved(lambda *parts: torch.cat(parts, dim), *tensors),
         unrecorded="manual_padding",
     )
     def cat(self, tensors: Sequence[Tensor], dim: int = 0, manual_padding: bool = False) -> Tensor:
@@ -194,14 +197,14 @@ class IndexingOps(ReductionOps):
             raise RuntimeError(f"with manual_padding, each tensor must be the result of a pad of dim {dim}")
         return self._recorder.first_operand(x)
 
-    @op(Tag.KEEPS_ORDER, shape=like_operand, reference=lambda out, x, dims: _movable(x).flip(dims))
+    @op(Tag.KEEPS_ORDER, shape=like_operand, reference=lambda out, x, dims: _moved(lambda x: x.flip(dims), x))
     def flip(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
         """A copy with `dims` reversed."""
         x = self._recorder.tensor(arg)
         flipped = tuple(sorted(wrap_dims(dims, arg.ndim or 1))) if arg.ndim else ()
         return self._recorder.record("flip", (x, flipped), arg.type.dense())
 
-    @op(shape=like_operand, reference=lambda out, x, diagonal: _movable(x).triu(diagonal))
+    @op(shape=like_operand, reference=lambda out, x, diagonal: _moved(lambda x: x.triu(diagonal), x))
     def triu(self, arg: Tensor, diagonal: SizeLike = 0) -> Tensor:
         """Zeroes what lies below `diagonal` in the last two dims."""
         x = self._recorder.tensor(arg)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy
 import torch
 
-from fusionfe.records import attention
+from fusionfe.records import attention, scaled_products
 from fusionfe.records.arguments import (
+    atomic_call,
     check_sizes,
     constant,
     integer,
@@ -17,7 +18,9 @@ from fusionfe.records.arguments import (
     sequence,
 )
 from fusionfe.records.dtypes import (
+    FP4,
     TORCH_DTYPES,
+    DataType,
     to_data_type,
 )
 from fusionfe.records.handles import ScalarLike, SizeLike, Tensor, Val
@@ -33,12 +36,25 @@ from fusionfe.torch_private import is_op_overload, mutates_arguments
 AtenResult = tuple[torch.dtype, Sequence[SizeLike], Sequence[SizeLike]] | None
 
 _ATEN_CONSTANTS = (str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SCALE_DTYPES = {
+    torch.float8_e4m3fn: (torch.float32, torch.float8_e8m0fnu),
+    torch.float8_e5m2: (torch.float32, torch.float8_e8m0fnu),
+    FP4: (torch.float8_e4m3fn, torch.float8_e8m0fnu),
+}
 
 
 def _check_one_dtype(*tensors: Tensor | None) -> None:
     dtypes = [x.dtype() for x in tensors if x is not None]
     if len({TORCH_DTYPES[dtype] for dtype in dtypes}) > 1:
         raise RuntimeError(f"the operands must have the same dtype, got {dtypes}")
+
+
+def _grouped_dims(mat1: Tensor, mat2: Tensor, offsets: Tensor) -> tuple[Dim, ...]:
+    check_index(offsets)
+    if (mat1.ndim, mat2.ndim) not in ((2, 2), (2, 3), (3, 2)) or offsets.ndim != 1:
+        raise RuntimeError("the matrices must have 2 and 2, 2 and 3, or 3 and 2 dims, and offsets one")
+    groups = offsets.type.dims if mat1.ndim == mat2.ndim else ()
+    return (*groups, mat1.type.dims[-2], mat2.type.dims[-1])
 
 
 # Shape rules
@@ -63,6 +79,16 @@ def _grouped_mm_shape(shapes: Shapes, left: Ref, right: Ref, offsets: Ref) -> Sh
     check_same("the contracted sizes", a[-1:], b[-2:-1])
     check_same("the numbers of groups", a[:-2] + b[:-2], shapes.of(offsets))
     return (shapes.of(offsets) if len(a) == len(b) else ()) + (a[-2], b[-1])
+
+
+def _scaled_shape(
+    shapes: Shapes, left: Ref, right: Ref, _: Ref, __: Ref, offsets: Ref | None, *___: Any
+) -> Shape:
+    return (
+        _matmul_shape(shapes, left, right)
+        if offsets is None
+        else _grouped_mm_shape(shapes, left, right, offsets)
+    )
 
 
 def _attention_shapes(shapes: Shapes, query: Ref, key: Ref, value: Ref, *_: Any) -> list[Shape]:
@@ -101,6 +127,10 @@ def _grouped_mm(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torc
     return result
 
 
+def _scaled_product(*args: Any) -> torch.Tensor:
+    return scaled_products.product(*args[:-1], dtype=TORCH_DTYPES[args[-1]])  # type: ignore[misc]
+
+
 class LibraryOps(OrderingOps):
     @op(Tag.LIBRARY, Tag.PRODUCT, shape=_matmul_shape, reference=torch.matmul)
     def matmul(self, arg1: Tensor, arg2: Tensor) -> Tensor:
@@ -134,22 +164,109 @@ class LibraryOps(OrderingOps):
         return recorder.record("linear", operands, type)
 
     @op(Tag.LIBRARY, Tag.PRODUCT, shape=_grouped_mm_shape, reference=_grouped_mm, unrecorded="scales options")
-    def grouped_mm(self, mat1: Tensor, mat2: Tensor, offsets: Tensor, *scales: Any, **options: Any) -> Tensor:
+    def grouped_mm(self, mat1: Tensor, mat2: Tensor, offsets: Tensor, *scales: Any, **options: Any) -> Any:
         """One product for each group, where `offsets` holds the groups' ends.
 
         [m, k] x [g, k, n] splits m and [g, m, k] x [k, n] splits n, into an [m, n] result.
-        [m, k] x [k, n] splits k, into [g, m, n].
+        [m, k] x [k, n] splits k, into [g, m, n]. The arguments of `scaled_mm` from `scale1` on may follow,
+        and then it returns what that does.
         """
         if scales or options:
-            raise NotImplementedError("fusionfe does not support the scaled form of grouped_mm")
+            return self._scaled(mat1, mat2, offsets, *scales, **options)
         operands = tuple(map(self._recorder.tensor, (mat1, mat2, offsets)))
         _check_one_dtype(mat1, mat2)
-        check_index(offsets)
-        if (mat1.ndim, mat2.ndim) not in ((2, 2), (2, 3), (3, 2)) or offsets.ndim != 1:
-            raise RuntimeError("the matrices must have 2 and 2, 2 and 3, or 3 and 2 dims, and offsets one")
-        groups = offsets.type.dims if mat1.ndim == mat2.ndim else ()
-        type = mat1.type.with_dims((*groups, mat1.type.dims[-2], mat2.type.dims[-1])).dense()
+        type = mat1.type.with_dims(_grouped_dims(mat1, mat2, offsets)).dense()
         return self._recorder.record("grouped_mm", operands, type)
+
+    @op(Tag.LIBRARY, Tag.PRODUCT, shape=_scaled_shape, reference=_scaled_product)
+    def scaled_product(
+        self,
+        mat1: Tensor,
+        mat2: Tensor,
+        scale1: Tensor,
+        scale2: Tensor,
+        offsets: Tensor | None = None,
+        dtype: DataType | torch.dtype = DataType.BFloat16,
+    ) -> Tensor:
+        """The call into torch behind `scaled_mm` and the scaled `grouped_mm`, which lay out its operands."""
+        recorder, dtype = self._recorder, to_data_type(dtype)
+        operands = (
+            *map(recorder.tensor, (mat1, mat2, scale1, scale2)),
+            recorder.optional_tensor(offsets, "offsets"),
+        )
+        _check_one_dtype(scale1, scale2)
+        for x in (mat1, mat2):
+            if x.type.dtype not in _SCALE_DTYPES or (x.type.dtype is FP4) != (mat1.type.dtype is FP4):
+                raise RuntimeError(
+                    f"the matrices must both be fp8 or both fp4, got {mat1.dtype()} and {mat2.dtype()}"
+                )
+            if scale1.type.dtype not in _SCALE_DTYPES[x.type.dtype]:
+                raise RuntimeError(f"a matrix of {x.dtype()} cannot have scales of {scale1.dtype()}")
+        if dtype not in (DataType.BFloat16, DataType.Half, DataType.Float):
+            raise RuntimeError(f"the result must be BFloat16, Half or Float, got {dtype}")
+        if offsets is None and (mat1.ndim, mat2.ndim) != (2, 2):
+            raise RuntimeError(f"the matrices must have 2 dims, got {mat1.ndim} and {mat2.ndim}")
+        dims = (
+            (mat1.type.dims[0], mat2.type.dims[1]) if offsets is None else _grouped_dims(mat1, mat2, offsets)
+        )
+        return recorder.record("scaled_product", (*operands, dtype), Type(TORCH_DTYPES[dtype], dims).dense())
+
+    @atomic_call
+    def scaled_mm(
+        self,
+        mat1: Tensor,
+        mat2: Tensor,
+        scale1: Tensor,
+        scale2: Tensor,
+        alpha: Tensor | None = None,
+        bias: Tensor | None = None,
+        beta: Tensor | None = None,
+        dtype: DataType | torch.dtype = DataType.BFloat16,
+        output_block_scale_size: int = 0,
+        output_block_scale_dtype: DataType = DataType.BFloat16,
+        output_gamma: bool = False,
+    ) -> tuple[Tensor, None, None]:
+        """`alpha * (mat1 @ mat2) + beta * bias` of scaled fp8 or fp4 matrices, followed by two `None`s.
+
+        The result has no scales of its own.
+        """
+        output = output_block_scale_size, output_block_scale_dtype, output_gamma
+        return self._scaled(mat1, mat2, None, scale1, scale2, alpha, bias, beta, dtype, *output)
+
+    def _scaled(
+        self,
+        mat1: Tensor,
+        mat2: Tensor,
+        offsets: Tensor | None,
+        scale1: Tensor,
+        scale2: Tensor,
+        alpha: Tensor | None = None,
+        bias: Tensor | None = None,
+        beta: Tensor | None = None,
+        dtype: DataType | torch.dtype = DataType.BFloat16,
+        output_block_scale_size: int = 0,
+        output_block_scale_dtype: DataType = DataType.BFloat16,
+        output_gamma: bool = False,
+    ) -> tuple[Tensor, None, None]:
+        if output_block_scale_size or output_gamma:
+            raise NotImplementedError("fusionfe does not scale a product's result; see nv_block_quantize")
+        if beta is not None and bias is None:
+            raise RuntimeError("beta scales the bias, and there is none")
+        for x in (mat1, mat2):
+            self._recorder.tensor(x, "a matrix")
+        if mat1.ndim >= 2 and mat2.ndim >= 2:  # The contracted dim must be innermost in both.
+            mat1 = self.stride_order(mat1, [])
+            mat2 = self.stride_order(mat2, [*range(mat2.ndim - 1, 1, -1), 0, 1])
+        if offsets is not None and any(isinstance(x, Tensor) and x.ndim for x in (alpha, beta)):
+            raise NotImplementedError("fusionfe takes one alpha and one beta for all groups")
+        if alpha is None and bias is None:
+            return self.scaled_product(mat1, mat2, scale1, scale2, offsets, dtype), None, None
+        result = self.scaled_product(mat1, mat2, scale1, scale2, offsets, DataType.Float)
+        if alpha is not None:
+            result = self.mul(result, alpha)
+        if bias is not None:
+            result = self.add(result, bias if beta is None else self.mul(bias, beta))
+        return self.cast(result, dtype), None, None
 
     def _attention_operands(self, *tensors: Tensor) -> list[Any]:
         operands = [self._recorder.tensor(x) for x in tensors]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fusionfe.records import fp4
 from fusionfe.records.arguments import (
     check_sizes,
     flag,
@@ -14,14 +15,22 @@ from fusionfe.records.arguments import (
     sequence,
     wrap_dims,
 )
-from fusionfe.records.dtypes import DataType, convert_number, convert_tensor, to_data_type
+from fusionfe.records.dtypes import (
+    FP4,
+    TORCH_DTYPES,
+    DataType,
+    convert_number,
+    convert_tensor,
+    copyable,
+    to_data_type,
+)
 from fusionfe.records.elementwise import ElementwiseOps
 from fusionfe.records.handles import Scalar, SizeLike, Tensor, ValLike
 from fusionfe.records.layout import check_stride_order, dense_strides, memory_order, with_strides
 from fusionfe.records.program import ONE, Const, Dim, Ref, SizeEntry
 from fusionfe.records.promotion import check_fits
 from fusionfe.records.shapes import Shape, Shapes, like_operand, resolve_reshape, show, slice_range
-from fusionfe.records.table import OpContext, Tag, op
+from fusionfe.records.table import VIEWS, OpContext, Tag, op
 
 
 def made_dim(size: SizeEntry) -> Dim:
@@ -42,7 +51,42 @@ def _expand(dims: Sequence[Dim], shape: Sequence[SizeEntry]) -> list[Dim]:
     return result
 
 
+def _regrouped(size: Any, joined: int, split: int) -> Any:
+    """The size of a last dim of which each `joined` elements become `split` others."""
+    if joined > split and size % (joined // split) != 0:
+        raise RuntimeError(f"the last dim must be a multiple of {joined // split}, but has size {int(size)}")
+    return size // (joined // split) if joined > split else size * (split // joined)
+
+
+def _regrouped_dims(dims: Sequence[Dim], joined: int, split: int) -> Sequence[Dim]:
+    if not dims:
+        raise RuntimeError("a dtype with another number of elements needs a tensor with at least one dim")
+    size = dims[-1].size
+    return (
+        *(dim.dense() for dim in dims[:-1]),
+        Dim.made(-1 if size == -1 else _regrouped(size, joined, split)),
+    )
+
+
+def _values_in(dtype: torch.dtype) -> int:
+    return 2 if dtype is FP4 else 1
+
+
 # Shape rules
+
+
+def _resized(shape: Shape, joined: int, split: int) -> Shape:
+    return shape if joined == split else (*shape[:-1], _regrouped(shape[-1], joined, split))
+
+
+def _cast_shape(shapes: Shapes, x: Ref, dtype: DataType) -> Shape:
+    return _resized(
+        like_operand(shapes, x), _values_in(TORCH_DTYPES[dtype]), _values_in(shapes.type_of(x).dtype)
+    )
+
+
+def _bitcast_shape(shapes: Shapes, x: Ref, dtype: DataType) -> Shape:
+    return _resized(shapes.of(x), TORCH_DTYPES[dtype].itemsize, shapes.type_of(x).dtype.itemsize)
 
 
 def check_written(shapes: Shapes, dest: Ref, source: Ref) -> None:
@@ -96,6 +140,37 @@ def _copied(out: OpContext, x: torch.Tensor, *_: Any) -> torch.Tensor:
     return convert_tensor(x, out.dtype)
 
 
+def _converted(out: OpContext, x: torch.Tensor, _: DataType) -> torch.Tensor:
+    if (x.dtype is FP4) != (out.dtype is FP4):
+        x = fp4.unpacked(x) if x.dtype is FP4 else fp4.packed(x)
+    return convert_tensor(x, out.dtype)
+
+
+def _reinterpreted(out: OpContext, x: torch.Tensor, _: DataType) -> torch.Tensor:
+    x = copyable(x.resolve_conj().resolve_neg())
+    if x.itemsize == out.dtype.itemsize:
+        return x.view(out.dtype)
+    count = max(out.dtype.itemsize // x.itemsize, 1)
+    if x.numel() == 0:
+        return x.new_empty(out.shape, dtype=out.dtype)
+    # torch also looks at the strides of dims of size 1, which mean nothing.
+    strides = [stride if size != 1 else count for size, stride in zip(x.shape[:-1], x.stride())]
+    is_row = x.shape[-1] == 1 or x.stride(-1) == 1
+    if not is_row or any(step % count for step in (*strides, x.storage_offset())):
+        return (
+            x.clone(memory_format=torch.contiguous_format)
+            .flatten()
+            .as_strided([x.numel()], [1])
+            .view(out.dtype)
+            .view(out.shape)
+        )
+    return x.as_strided(x.shape, [*strides, 1]).view(out.dtype)
+
+
+def _reshaped(out: OpContext, x: torch.Tensor, _: Any) -> torch.Tensor:
+    return copyable(x).reshape(out.shape).view(FP4) if x.dtype is FP4 else x.reshape(out.shape)
+
+
 def _ordered(out: OpContext, x: torch.Tensor, stride_order: Sequence[int]) -> torch.Tensor:
     order = memory_order(stride_order)
     strides = dense_strides(out.shape, order)
@@ -142,20 +217,44 @@ class ViewOps(ElementwiseOps):
         """A dense copy with storage of its own."""
         return self._recorder.record("clone", (self._recorder.tensor(arg),), arg.type.dense())
 
-    @op(Tag.KEEPS_ORDER, shape=like_operand, reference=_copied)
+    @op(Tag.KEEPS_ORDER, shape=_cast_shape, reference=_converted)
     def cast(self, arg: ValLike, dtype: DataType | torch.dtype) -> Any:
-        """A copy converted to `dtype`."""
+        """A copy converted to `dtype`. To fp4 it halves the last dim, and from fp4 it doubles it."""
         x, dtype = self._recorder.value(arg), to_data_type(dtype)
         type = x.type.with_data_type(dtype)
+        if (type.dtype is FP4) != (x.type.dtype is FP4):
+            type = type.with_dims(
+                _regrouped_dims(type.dims, _values_in(type.dtype), _values_in(x.type.dtype))
+            )
         if x.type.dtype.is_complex and not type.dtype.is_complex and dtype is not DataType.Bool:
             warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=3)
         return self._recorder.record("cast", (x.operand, dtype), type)
+
+    @op(Tag.VIEW, Tag.STEPPED, shape=_bitcast_shape, reference=_reinterpreted)
+    def bitcast(self, arg: Tensor, dtype: DataType | torch.dtype) -> Tensor:
+        """torch's `view(dtype)`: the same bytes as another dtype, whose width scales the last dim.
+
+        It is a view if the strides allow, and cannot be written to.
+        """
+        self._recorder.tensor(arg)
+        dtype = to_data_type(dtype)
+        arg = self.cast(arg, DataType.Int) if arg.type.is_index else arg  # Such an input may have 32 bits.
+        type = arg.type.with_data_type(dtype)
+        joined, split = type.dtype.itemsize, arg.type.dtype.itemsize
+        if joined != split:
+            type = type.with_dims(_regrouped_dims(type.dims, joined, split))
+        return self._recorder.record("bitcast", (arg.operand, dtype), type)
 
     @op(shape=check_written)
     def copy_to(self, dest: Tensor, source: Tensor) -> Tensor:
         """`dest.copy_(source)`, in program order: later reads of that memory see it. Returns `dest`."""
         args = self._recorder.tensor(dest, "dest"), self._recorder.tensor(source, "source")
         check_fits(source.type, dest.type)
+        base = dest
+        while (name := self._recorder.producer(base).op) in VIEWS:
+            if name == "bitcast":
+                raise RuntimeError("cannot write through a bitcast; bitcast the source to the other dtype")
+            base = self._recorder.first_operand(base)
         self._recorder.record_many("copy_to", args, ())
         return dest
 
@@ -217,7 +316,7 @@ class ViewOps(ElementwiseOps):
     @op(
         Tag.VIEW,
         shape=lambda shapes, x, sizes: resolve_reshape(math.prod(shapes.of(x)), shapes.values(sizes)),
-        reference=lambda out, x, _: x.reshape(out.shape),
+        reference=_reshaped,
     )
     def reshape(self, arg: Tensor, new_shape: Sequence[SizeLike]) -> Tensor:
         """The same elements in row-major order, as a view if the strides allow. One size may be -1.

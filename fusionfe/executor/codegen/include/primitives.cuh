@@ -24,6 +24,13 @@ DEV float max_nan(float a, float b) { return a != a || b != b ? NAN_F : fmaxf(a,
 DEV float min_nan(float a, float b) { return a != a || b != b ? NAN_F : fminf(a, b); }
 #endif
 
+// x, unless its magnitude is above the limit or it is NaN. Then the limit, with some sign.
+#if __CUDA_ARCH__ >= 860
+DEV float limit_magnitude(float x, float limit) { asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit)); return x; }
+#else
+DEV float limit_magnitude(float x, float limit) { return fmaxf(fminf(x, limit), -limit); }
+#endif
+
 // These two flush subnormal arguments and results to zero.
 DEV float exp2_approx(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEV float rcp_approx(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
@@ -57,6 +64,20 @@ DEV u16 cvt_e5m2_pair(float lo, float hi) {
   return r;
 }
 DEV u32 cvt_halves_from_e4m3(u16 pair) { u32 r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(pair)); return r; }
+#endif
+// These are not part of a plain sm_100 or sm_120, only of their targets with an `a`.
+#if defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL) || __CUDA_ARCH_SPECIFIC__ >= 1000
+#define HAS_FP4
+DEV u8 cvt_e2m1_pair(float lo, float hi) {
+  u16 r;
+  asm("{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %1, %2; mov.b16 %0, {pair, 0}; }" : "=h"(r) : "f"(hi), "f"(lo));
+  return u8(r);
+}
+DEV u32 cvt_halves_from_e2m1(u16 pair) {
+  u32 r;
+  asm("{ .reg .b8 low, high; mov.b16 {low, high}, %1; cvt.rn.f16x2.e2m1x2 %0, low; }" : "=r"(r) : "h"(pair));
+  return r;
+}
 #endif
 
 // Warps. Every lane must take part.

@@ -7,6 +7,7 @@ struct bf16 { u16 bits; };
 struct fp8_e4m3 { u8 bits; };
 struct fp8_e5m2 { u8 bits; };
 struct fp8_e8m0 { u8 bits; };
+struct fp4_pair { u8 bits; };
 
 // The nearest value with so many exponent and mantissa bits, ties to even, of magnitude at most the code LIMIT.
 template <int EXPONENT, int MANTISSA, u32 LIMIT> DEV u32 narrow_bits(float x) {
@@ -79,6 +80,9 @@ template <> struct Format<fp8_e4m3> : NarrowFormat {
     lo = fabsf(lo) > 464 ? NAN_F : lo;
     hi = fabsf(hi) > 464 ? NAN_F : hi;
 #endif
+    return saturate(lo, hi);
+  }
+  static DEV u32 saturate(float lo, float hi) {
 #if __CUDA_ARCH__ >= 890
     return cvt_e4m3_pair(lo, hi);
 #else
@@ -90,13 +94,15 @@ template <> struct Format<fp8_e4m3> : NarrowFormat {
 template <> struct Format<fp8_e5m2> : NarrowFormat {
   static DEV float widen(u32 word, int i) { return Format<half>::widen((word >> 8 * i & 0xff) << 8, 0); }
   static DEV u32 narrow(float lo, float hi) {
-#if __CUDA_ARCH__ >= 890
-    const u32 saturated = cvt_e5m2_pair(lo, hi);
-#else
-    const u32 saturated = narrow_bits<5, 2, 0x7b>(lo) | narrow_bits<5, 2, 0x7b>(hi) << 8;
-#endif
     // Infinity is the code after the largest finite one.
-    return saturated + (fabsf(lo) >= 61440 ? 1 : 0) + (fabsf(hi) >= 61440 ? 0x100 : 0);
+    return saturate(lo, hi) + (fabsf(lo) >= 61440 ? 1 : 0) + (fabsf(hi) >= 61440 ? 0x100 : 0);
+  }
+  static DEV u32 saturate(float lo, float hi) {
+#if __CUDA_ARCH__ >= 890
+    return cvt_e5m2_pair(lo, hi);
+#else
+    return narrow_bits<5, 2, 0x7b>(lo) | narrow_bits<5, 2, 0x7b>(hi) << 8;
+#endif
   }
 };
 
@@ -110,6 +116,18 @@ template <> struct Format<fp8_e8m0> : NarrowFormat {
     return size == 0x400000 ? 0 : min((size + 0x400000) >> 23, 0xffu);
   }
   static DEV u32 narrow(float lo, float hi) { return exponent(lo) | exponent(hi) << 8; }
+};
+
+// A pair is only moved, for which its byte stands for it. bits.cuh has the conversions of its values.
+template <> struct Format<fp4_pair> : NarrowFormat {
+  static DEV float widen(u32 word, int i) { return float(word >> 8 * i & 0xff); }
+  static DEV u32 narrow(float lo, float hi) { return u32(lo) | u32(hi) << 8; }
+};
+
+// An 8-bit float, for values that are first limited to its finite range.
+template <class T> struct Saturated { u8 bits; };
+template <class T> struct Format<Saturated<T>> : Format<T> {
+  static DEV u32 narrow(float lo, float hi) { return Format<T>::saturate(lo, hi); }
 };
 
 template <class T> DEV Wide<T> round_to(Wide<T> x) {
@@ -166,6 +184,8 @@ template <class T> DEV Vector<T, 1> pack_one(Wide<T> value) {
   const Wide<T> values[1] = {value};
   return pack<T>(values);
 }
+
+template <class To, class From, int N> DEV Vector<To, N> retyped(Vector<From, N> p) { return bit_cast<Vector<To, N>>(p); }
 
 // A vector in shared memory, which must be aligned as in global memory.
 template <int N, class T> DEV Vector<T, N>& shared_vector(T* at) { return *reinterpret_cast<Vector<T, N>*>(at); }

@@ -32,6 +32,7 @@ DEV u32 funnel_shift_right(u32 lo, u32 hi, u32 bits) { return u32((u64(hi) << 32
 // The instructions count -0 as less than +0.
 DEV float max_nan(float a, float b) { return a != a || b != b ? NAN_F : a > b || (a == b && signbit(b)) ? a : b; }
 DEV float min_nan(float a, float b) { return -max_nan(-a, -b); }
+DEV float limit_magnitude(float x, float limit) { return fmaxf(fminf(x, limit), -limit); }
 
 namespace emulator { DEV float flush(float x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; } }
 DEV float exp2_approx(float x) { return emulator::flush(exp2f(x)); }

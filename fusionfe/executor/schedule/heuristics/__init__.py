@@ -17,6 +17,7 @@ from fusionfe.executor.schedule.heuristics.matrix import Matrix
 from fusionfe.executor.schedule.heuristics.row_ops import row_ops
 from fusionfe.executor.schedule.heuristics.rows import persistent_rows, rows_and_columns, streaming_rows
 from fusionfe.executor.schedule.heuristics.transposes import transposed_rows, transposed_tiles
+from fusionfe.executor.schedule.moves import with_moves_as_bits
 from fusionfe.executor.schedule.online import with_online_softmax
 from fusionfe.executor.schedule.schedule import WARP, Infeasible, Schedule
 from fusionfe.executor.schedule.work import deferrable
@@ -31,6 +32,7 @@ _DIFFERENT_AXES = "they reduce over different axes"
 
 def prepared(nest: Nest) -> Nest:
     """With softmax in one sweep, unless its rows are short and persist anyway: then rescaling costs more."""
+    nest = with_moves_as_bits(nest)
     online = with_online_softmax(nest)
     if online is nest or nest.row_ops:
         return nest

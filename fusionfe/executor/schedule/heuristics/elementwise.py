@@ -59,7 +59,7 @@ def _scattered(matrix: Matrix, vector: int) -> list[Load]:
     return [
         load
         for load in matrix.nest.large_loads
-        if matrix.space.form(load, vector) == Form.SCATTERED
+        if (matrix.space.form(load, vector) == Form.SCATTERED and not matrix.space.has_window(load, vector))
         or any(index.axes.issuperset(fastest) for index in load.operands)
     ]
 

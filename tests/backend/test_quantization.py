@@ -1,0 +1,115 @@
+"""Quantisation under `torch.compile`: eager's bytes, in one pass."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.workloads.quantization import mx, nvfp4, swizzled, to_fp8
+from fusionfe.prims import reports
+
+E4M3, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
+
+
+def blocks(x, size=128):
+    return x.unflatten(-1, (-1, size))
+
+
+def both_ways(x):
+    columns, scales = to_fp8(blocks(x.t()), -1)
+    return *to_fp8(blocks(x), -1), columns.contiguous(), scales
+
+
+def delayed(x):
+    q = (x.float() * 37.1).clamp(-448, 448).to(E4M3)
+    return q, q.t().contiguous(), x.abs().amax()
+
+
+def swizzled_mx(x):
+    values, scales = mx(x)
+    return values, swizzled(scales)
+
+
+def rounded_by_noise(x):
+    noise = torch.arange(x.numel(), device=x.device, dtype=torch.int32).view(x.shape) * 40503 & 0xFFFF
+    return (((x.float() * 1.3).view(torch.int32) + noise & -65536).view(torch.float32).bfloat16(),)
+
+
+def moves(x):
+    q, index = x.to(E4M3), torch.arange(x.shape[0], device=x.device).flip(0)
+    q = torch.where(x > 0, q[index], q)
+    return torch.cat([q, x.view(E4M3)], 1), x.abs().to(E8M0).float()
+
+
+# With the kernels that each may take. A maximum over all is finished by a second one.
+RECIPES = {
+    "rows": (lambda x: to_fp8(x.relu(), -1), 1),
+    "columns": (lambda x: to_fp8(x, 0), 1),
+    "1x128": (lambda x: to_fp8(blocks(x), -1), 1),
+    "128x128": (lambda x: to_fp8(x.view(-1, 128, 2, 128), (1, 3)), 1),
+    "both ways": (both_ways, 1),
+    "delayed": (delayed, 2),
+    "mx": (swizzled_mx, 1),
+    "nvfp4": (nvfp4, 1),
+    "noise": (rounded_by_noise, 1),
+    "moves": (moves, 2),
+}
+
+
+def as_bytes(x):
+    return x.reshape(-1).view(torch.uint8) if x.dtype is not FP4 else x.view(torch.uint8)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_bytes_are_eagers(compiled, device, name):
+    function, kernels = RECIPES[name]
+    x = (torch.randn(128, 256, device=device) * torch.logspace(-3, 1.5, 256, device=device)).bfloat16()
+    x[3, :128] = 0
+    with reports() as found:
+        results = compiled(function)(x)
+    for got, want in zip(results, function(x), strict=True):
+        assert (got.dtype, got.shape, got.stride()) == (want.dtype, want.shape, want.stride())
+        assert torch.equal(as_bytes(got), as_bytes(want))
+    assert not found[0].left_to_aten
+    (definition,) = found[0].definitions
+    assert len(definition.explain([x], target="h100").kernels) <= kernels
+
+
+@pytest.mark.parametrize("quantise", [lambda x: to_fp8(blocks(x), -1), nvfp4], ids=["fp8", "fp4"])
+def test_a_norm_shares_the_kernel(compiled, quantise):
+    x = torch.randn(64, 1024).bfloat16()
+    with reports() as found:
+        compiled(lambda x: quantise(F.rms_norm(x, [1024])))(x)
+    assert len(found[0].definitions[0].explain([x], target="h100").kernels) == 1
+
+
+def test_views_of_another_dtype_share_memory(compiled, device):
+    def function(x):
+        bits = x.view(torch.int32)
+        x.mul_(2)
+        bits[0] &= 0x7FFFFFFF
+        return bits, bits.view(torch.uint8)[:, 3::4] + 1
+
+    ours = compiled(function, dynamic=True)
+    for rows in (4, 4, 4, 9):
+        x = torch.randn(rows, 6, device=device)
+        twin = x.clone()
+        got = ours(x)
+        torch.testing.assert_close((*got, x), (*function(twin), twin), rtol=0, atol=0)
+        assert got[0].data_ptr() == x.data_ptr()
+
+
+def test_scaled_mm_gets_its_layouts_from_the_quantising_kernels(compiled, device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("the GPU lacks fp8")
+
+    def function(x, weight, scale):
+        a, b = ((t * scale).to(E4M3) for t in (x, weight))
+        return torch._scaled_mm(a, b.t().contiguous().t(), scale, scale, out_dtype=torch.bfloat16).relu()
+
+    inputs = [torch.randn(shape, device=device) for shape in ((32, 64), (64, 48), ())]
+    with reports() as found:
+        torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))
+    assert [x.op for x in found[0].left_to_aten] == ["aten._scaled_mm"]
+    (definition,) = found[0].definitions
+    order = [0, 2, 1] if definition.program.inputs[1].types[0].rank == 0 else [0, 1, 2]
+    assert len(definition.explain([inputs[i] for i in order], target="h100").kernels) <= 3
