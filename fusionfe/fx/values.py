@@ -263,7 +263,11 @@ class Value:
             return self
         shape = [size + before + after for size, (before, after) in zip(self.shape, pairs)]
         recorder = self.recorder
-        return self.copied("pad", shape, recorder.scalars(flat), recorder.scalar(_as_kind(fill, self.dtype)))
+        if self.dtype.is_complex:
+            value = recorder.ops.cast(recorder.scalar(fill), DATA_TYPES[self.dtype])
+        else:
+            value = recorder.scalar(_as_kind(fill, self.dtype))
+        return self.copied("pad", shape, recorder.scalars(flat), value)
 
     def take(self, dim: int, index: Value) -> Value:
         """The index's dims replace `dim`."""
@@ -305,6 +309,4 @@ def replaced(items: Sequence[Any], position: int, item: Any) -> list[Any]:
 def _as_kind(number: Any, dtype: torch.dtype) -> Number:
     if dtype == torch.bool:
         return number != 0
-    if dtype.is_complex:
-        return number
     return torch.sym_float(number) if dtype.is_floating_point else torch.sym_int(number + 0)

@@ -27,13 +27,13 @@ def test_unknown_op_is_a_library_call_in_one_definition(device, compiled, check,
     assert f'1 aten.digamma: there is no rule for it (File "{__file__}"' in str(report)
 
 
-def test_complex_numbers_run_between_definitions(device, compiled, check, graphs):
+def test_other_complex_ops_run_between_definitions(device, compiled, check, graphs):
     def fn(x):
         pairs = torch.view_as_complex(x.sin())
-        return torch.view_as_real(pairs * pairs.conj().exp()) + x
+        return torch.view_as_real(pairs * pairs.conj().cumsum(0)) + x
 
     check(compiled(fn), fn, lambda: torch.randn(6, 2, device=device))
-    assert reasons(graphs)["aten.exp"] == "it uses torch.complex64"
+    assert reasons(graphs)["aten.cumsum"] == "it uses torch.complex64"
     assert len(graphs[0].definitions) == 2
 
 

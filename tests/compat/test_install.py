@@ -109,7 +109,7 @@ def test_what_is_unsupported_imports_and_raises_on_use(direct):
         ("multi-GPU", lambda: execute_with_dtensors(fd, [])),
         ("introspection", lambda: idm.IdModel(fd.fusion)),
         ("CUTLASS", lambda: direct.nvf_cutlass.nvfp4_scaled_mm()),
-        ("scaled", lambda: direct.FusionDefinition().ops.grouped_mm(x, x, x, x, x)),
+        ("grouped_block", lambda: direct.FusionDefinition().ops.nv_grouped_block_quantize(x)),
     ]:
         with pytest.raises(NotImplementedError, match=feature):
             use()

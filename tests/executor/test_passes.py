@@ -57,7 +57,10 @@ def test_a_value_that_varies_by_lane_waits_in_registers():
     assert ir.Let(scale, element(allocation.array, at(LANE))) in items.body[0].body
 
 
-@pytest.mark.parametrize(("offset", "vectors"), [(PLACE, 1), (PLACE + 1, 0), (at(LANE) * 4, 0)])
+@pytest.mark.parametrize(
+    ("offset", "vectors"),
+    [(PLACE, 1), (PLACE + 1, 0), (at(LANE) * 2 + 1, 1), (PLACE // 2, 1), (at(LANE) * 8, 0)],
+)
 def test_only_aligned_neighbours_become_a_vector(offset, vectors):
     (items,) = body = vectorise(scaled_by(literal(2, F32), offset))
     verify(kernel(body))

@@ -141,6 +141,8 @@ def test_matches_eager(name, backend, device):
             continue  # torch's backward exponentiates differences of such values, rounded to 16 bits.
         if name == "index_fill" and torch.__version__ < "2.13" and torch.is_tensor(sample.args[-1]):
             continue  # torch cannot trace the size of the `_unique` in that value's gradient.
+        if name == "renorm" and dtype.is_complex and sample.args[0] == torch.inf:
+            continue  # Eager's gradient is NaN: it compares magnitudes that it has rounded differently.
         is_unstable = name in ("topk", "sort", "argsort", "msort") and not sample.kwargs.get("stable")
         if is_unstable and not remove_ties(sample.input):
             continue

@@ -114,7 +114,7 @@ def test_new_ops_have_gradients(fd):
 def test_each_entry_is_whole():
     structural = {*TAGGED[Tag.BOUNDARY], "copy_to", "shape", "size"}
     assert {name for name, entry in OPS.items() if not (entry.shape and entry.reference)} == structural
-    assert VIEW_LOWERINGS.keys() == VIEWS.keys()
+    assert VIEW_LOWERINGS.keys() == VIEWS.keys() - {"bitcast"}  # It changes more than the layout.
     assert OP_LOWERINGS.keys() - LIBRARY == OPS.keys() - {*structural, *VIEWS, *LIBRARY}
 
 

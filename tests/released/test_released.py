@@ -64,7 +64,9 @@ def problem(name, parameters):
 
 
 def test_each_released_name_takes_its_arguments():
-    assert {name: found for name, entry in API.items() if (found := problem(name, entry))} == {}
+    # These took any arguments, and only raised.
+    api = API | dict.fromkeys(("fd.ops.nv_block_quantize", "fd.ops.scaled_mm"))
+    assert {name: found for name, entry in api.items() if (found := problem(name, entry))} == {}
 
 
 @pytest.mark.parametrize(
