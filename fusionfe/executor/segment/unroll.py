@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from fusionfe.ir.expr import Expr, Op, Reduced, rewrite
+from fusionfe.ir.expr import Expr, Op, Ordered, Reduced, rewrite
 from fusionfe.ir.index import Axis, at
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import Nest, points, stride
@@ -47,6 +47,7 @@ def unrolled_for(first: Nest, second: Nest, needed: Callable[[Buffer], bool]) ->
         extent is None
         or value_of(extent) == 1
         or any(axis in store.axes and needed(store.buffer) for store in first.stores)
+        or any(isinstance(r, Ordered) for r in first.reductions)
         or any(axis in r.over and not REDUCTION_KINDS[r.kind].combine for r in first.reductions)
     ):
         return first
