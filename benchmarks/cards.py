@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 from fusionfe import FusionDefinition
+from fusionfe.executor.kernels import TOLERATED_SPILL
 from fusionfe.executor.runtime import compile_cubin, target_named
 from fusionfe.executor.runtime.module_cache import build_all
 from fusionfe.executor.runtime.targets import CARDS
@@ -20,8 +21,6 @@ from fusionfe.fx.host import Fused
 from fusionfe.records.inputs import Outline
 
 from . import implementations, workloads
-
-_TOLERATED_SPILL = 64  # bytes; with more, `execute` goes on to the next schedule
 
 
 class _Traced(Exception):
@@ -58,7 +57,7 @@ def _verdicts(workload: workloads.Workload, cards: Sequence[str]) -> dict[str, s
         except Exception as error:
             verdicts[card] = f"FAILS ({error!r:.200})"
         else:
-            if (spilled := max((cubin.spilled_bytes for cubin in cubins), default=0)) > _TOLERATED_SPILL:
+            if (spilled := max((cubin.spilled_bytes for cubin in cubins), default=0)) > TOLERATED_SPILL:
                 verdicts[card] = f"first choice spills {spilled} bytes"
             elif not kernels:
                 verdicts[card] = "no kernel"

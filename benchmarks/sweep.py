@@ -30,10 +30,10 @@ from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.heuristics import schedules
 from fusionfe.executor.schedule.neighbours import neighbours
 from fusionfe.executor.schedule.schedule import Infeasible, Schedule
+from fusionfe.executor.schedule.search import is_promising
 from fusionfe.fx.host import Fused
 from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest
-from fusionfe.ir.sizes import value_of
 from fusionfe.options import CompilerOptions
 
 from . import implementations, timing, workloads
@@ -51,22 +51,6 @@ def _forcing(kernel: int, schedule: Schedule, axes: tuple[Axis, ...]) -> Compile
         return dataclasses.replace(schedule, tilings=tuple(tilings))
 
     return CompilerOptions(force=force)
-
-
-def _likely(geometry: Geometry) -> bool:
-    """Spares the compiler schedules that are sure to spill, to leave the GPU idle or not to be resident."""
-    schedule, target = geometry.schedule, geometry.options.target
-    items = sum(value_of(items.count) for items in geometry.ranges if items.space == "registers")
-    registers = items * geometry.register_tile * schedule.vector * geometry.work.persistent_bytes // 4 + 16
-    if geometry.nest.nbytes > 16 << 20 and geometry.blocks < 0.8 * target.sms:
-        return False
-    threads = geometry.threads * schedule.blocks_per_sm
-    resident = not geometry.cooperative or geometry.blocks <= target.sms * schedule.blocks_per_sm
-    return (
-        resident
-        and threads <= target.threads_per_sm
-        and min(target.registers_per_sm // threads, 200) >= registers
-    )
 
 
 def _choices(schedule: Schedule) -> str:
@@ -112,7 +96,7 @@ class _Search:
             for _ in range(rng.choice([1, 1, 2, 4]) * (attempt >= len(own))):
                 schedule = rng.choice(neighbours(schedule))
             try:
-                if schedule not in tried and _likely(Geometry(self.nest, schedule, self.options)):
+                if schedule not in tried and is_promising(Geometry(self.nest, schedule, self.options)):
                     tried.add(schedule)
                     yield schedule
             except Infeasible:

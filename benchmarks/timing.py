@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from fusionfe.explain.timing import REPEATS, device_us
+from fusionfe.executor.runtime.timing import REPEATS, device_us
 
 __all__ = ["REPEATS", "copy_bandwidth", "device_us", "floor_us", "synchronize"]
 

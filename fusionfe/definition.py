@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from fusionfe import torch_private
 from fusionfe.executor.dispatch import Executor, executor_for
+from fusionfe.executor.runtime.timing import REPEATS
 from fusionfe.explain import Benchmark, Report, benchmark, definition_html, explain
-from fusionfe.explain.timing import REPEATS
 from fusionfe.options import Options, as_pairs, compiler_options
 from fusionfe.records import stored
 from fusionfe.records.handles import Scalar, Tensor

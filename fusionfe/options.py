@@ -22,6 +22,9 @@ class Options:
     The same names are keys of `torch.compile(options=)` and of the prims executor's `executor_parameters`.
     """
 
+    autotune: bool = False
+    """The first call times other schedules for each large kernel. The disk cache keeps the fastest."""
+
     batch_invariant: bool = False
     """In generated kernels, a row's result has the same bits whatever its place and the batch's size."""
 
@@ -32,7 +35,7 @@ class Options:
     """
 
     def __post_init__(self) -> None:
-        for name in ("batch_invariant",):
+        for name in ("autotune", "batch_invariant"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}")
         if self.shared_gpu not in (True, False, None):

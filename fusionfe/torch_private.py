@@ -734,6 +734,14 @@ def inductor_uses_cuda_graphs(mode: str | None) -> bool:
     return bool((list_mode_options(mode) if mode else {}).get("triton.cudagraphs", config.triton.cudagraphs))
 
 
+def inductor_autotunes(mode: str | None, options: Mapping[str, Any]) -> bool:
+    """Whether the mode or the options ask for it. A global setting is meant for Inductor alone."""
+    from torch._inductor import list_mode_options
+
+    given = {**(list_mode_options(mode) if mode else {}), **options}
+    return bool(given.get("max_autotune", given.get("max-autotune")))
+
+
 def inductor_falls_back_for_random() -> bool:
     """The global setting with which programs ask compiled code for eager's random values."""
     from torch._inductor import config

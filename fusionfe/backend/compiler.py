@@ -59,7 +59,7 @@ def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
     return Settings(
         bool(options.get("strict")),
         fuse_random,
-        options_among(options),
+        options_among({"autotune": torch_private.inductor_autotunes(mode, options), **options}),
         repr((mode, sorted(options.items()))),
         bool(options.get("triton.cudagraphs", torch_private.inductor_uses_cuda_graphs(mode))),
         torch_private.inductor_settings(mode, options),

@@ -14,6 +14,7 @@ from fusionfe.executor.runtime import disk_cache
 from fusionfe.executor.runtime.interface import Kernel, LoadedKernel, Runtime
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.executor.signature import Signature
+from fusionfe.executor.winners import tuning_of
 from fusionfe.ir.dag import Interned
 from fusionfe.ir.graph import Call, CallerMemory
 from fusionfe.ir.layout import Buffer
@@ -25,25 +26,35 @@ from fusionfe.records.program import Program, Record, refs_in
 Compiled = tuple[Executable, dict[Launch, LoadedKernel]]
 
 
-def load_or_compile(
-    program: Program, signature: Signature, runtime: Runtime, options: CompilerOptions
-) -> Compiled:
-    """As `compile_program`, but a loaded launch has no kernel IR and no geometries.
+def _keys(program: Program, signature: Signature, options: CompilerOptions) -> tuple[object, ...]:
+    """One without the values of scalar inputs and one with them, as only planning shows whether they matter.
 
-    The key has the present sizes even where they are symbols. They guide the choice of schedules, so results
+    They have the present sizes even where those are symbols. Sizes guide the choice of schedules, so results
     would otherwise depend, in their last bits, on which process came first.
     """
     version = None if options.verify or options.force else disk_cache.code_version()
     key = version and disk_cache.digest((version, program, options, signature.tensors_key()))
-    if not key:
+    return ((key,), (key, signature.numbers_key())) if key else ()
+
+
+def is_stored(program: Program, signature: Signature, options: CompilerOptions) -> bool:
+    return any(map(disk_cache.load, _keys(program, signature, options)))
+
+
+def load_or_compile(
+    program: Program, signature: Signature, runtime: Runtime, options: CompilerOptions
+) -> Compiled:
+    """As `compile_program`, but a loaded launch has no kernel IR and no geometries."""
+    if not (keys := _keys(program, signature, options)):
         return compile_program(program, signature, runtime, options)
-    # Only planning shows whether the values of scalar inputs matter.
-    general, specific = (key,), (key, signature.numbers_key())
-    for entry in filter(None, map(disk_cache.load, (general, specific))):
+    general, specific = keys
+    for entry in filter(None, map(disk_cache.load, keys)):
         if loaded := _load(entry, program, signature, runtime):
             counts.executable_cache_hits += 1
             return loaded
     executable, kernels = compile_program(program, signature, runtime, options)
+    if any(tuning and tuning.failure for tuning in map(tuning_of, kernels)):
+        return executable, kernels
     with contextlib.suppress(Exception):  # What cannot be stored is planned again next time.
         file = io.BytesIO()
         _Pickler(file, program).dump((executable, signature.seen, signature.numbers))

@@ -6,13 +6,14 @@ import functools
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from fusionfe.executor.cache import load_or_compile
+from fusionfe.executor.cache import is_stored, load_or_compile
 from fusionfe.executor.failure import internal_error, is_our_fault
 from fusionfe.executor.keys import BACKEND_VARIABLE, Fits, Key, Keys, surroundings
 from fusionfe.executor.launcher import Bind, Loaded, Run, Watch, launcher_for
@@ -35,6 +36,7 @@ from fusionfe.executor.signature import (
     overlaps_of,
     written_slots,
 )
+from fusionfe.executor.tuning import tuning_run
 from fusionfe.options import DEFAULT, CompilerOptions
 from fusionfe.records.inputs import NeedsDispatcher, check_inputs, needs_dispatcher, outlines
 from fusionfe.records.layout import with_strides
@@ -206,6 +208,8 @@ class Executor:
         kind = _Kind(runtime, self.options.resolved(runtime.current_target()), forms)
         with self._lock:
             run = self._rebind(inputs, self._keys.key(inputs, backend, wanted), kind)
+            if run is None and (first := self._tuning_run(inputs, kind)):
+                return functools.partial(self._run_and_tune, first, runtime, backend, wanted)
             if run is None:
                 self._compile(inputs, kind)
                 run = self._rebind(inputs, self._keys.key(inputs, backend, wanted), kind)
@@ -262,21 +266,54 @@ class Executor:
         with self._lock:
             return [launcher.inputs for launcher in self._launchers.values()]
 
-    def _compile(self, inputs: Sequence[Any], kind: _Kind) -> None:
-        runtime, device = kind.runtime, kind.runtime.device
+    @contextmanager
+    def _planning(self, inputs: Sequence[Any], kind: _Kind) -> Iterator[tuple[Signature, Overlaps]]:
+        device = kind.runtime.device
         overlaps = overlaps_of(inputs, device, self._written)
         signature = Signature(inputs, device, overlaps, self.history, kind.options.literal_shapes)
         try:
             with plain_tensors():
-                # A watcher may look at schedules, which are not stored.
-                build = compile_program if self._watch else load_or_compile
-                executable, kernels = build(self.program, signature, runtime, kind.options)
-                loaded = Loaded(executable, kernels, runtime, self._watch)
-                bind = launcher_for(loaded)
+                yield signature, overlaps
         except Exception as error:
             if is_our_fault(error):
                 raise internal_error(error, self.program, inputs, device, self.history) from error
             raise
+
+    def _tuning_run(self, inputs: Sequence[Any], kind: _Kind) -> Run | None:
+        if not (kind.options.autotune and kind.runtime.clock):
+            return None
+        with self._planning(inputs, kind) as (signature, _):
+            if is_stored(self.program, signature, kind.options):
+                return None
+            return tuning_run(self.program, inputs, signature, kind.runtime, kind.options)
+
+    def _run_and_tune(
+        self,
+        run: Run,
+        runtime: Runtime,
+        backend: str | None,
+        device: torch.device | None,
+        inputs: Any,
+        consume: bool,
+    ) -> list[torch.Tensor]:
+        """The variant is planned anew, since a search leaves guards for all the schedules that it tries."""
+        if runtime.current_device() != runtime.device.index:
+            run = functools.partial(_run_on, runtime.device, run)
+        outputs = run(inputs, False)
+        if not runtime.capturing():  # Nothing was tuned then, which is left to a later call.
+            self.prepare(inputs, backend, device)
+        if consume:
+            inputs.clear()
+        return outputs
+
+    def _compile(self, inputs: Sequence[Any], kind: _Kind) -> None:
+        runtime = kind.runtime
+        with self._planning(inputs, kind) as (signature, overlaps):
+            # A watcher may look at schedules, which are not stored.
+            build = compile_program if self._watch else load_or_compile
+            executable, kernels = build(self.program, signature, runtime, kind.options)
+            loaded = Loaded(executable, kernels, runtime, self._watch)
+            bind = launcher_for(loaded)
         runs_anywhere = not executable.needs_residency and runtime.current_target() == runtime.target
         runs_anywhere &= not any(record.op in TAGGED[Tag.SCATTER] for record in self.program.records)
         self._variants = [

@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from fusionfe.executor import winners
 from fusionfe.executor.codegen import Launch, generate
 from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
 from fusionfe.executor.schedule.finish import finishing_nest, partials_of
 from fusionfe.executor.schedule.geometry import Geometry
+from fusionfe.executor.schedule.heuristics import prepared
 from fusionfe.executor.schedule.pieces import pieces_of
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.search import geometries
@@ -19,7 +21,7 @@ from fusionfe.ir.nest import HorizontalFusion, Nest, Store
 from fusionfe.ir.verify import verify_nest
 from fusionfe.options import CompilerOptions
 
-_TOLERATED_SPILL = 64  # bytes; sin and cos alone need a small stack frame
+TOLERATED_SPILL = 64  # bytes; sin and cos alone need a small stack frame
 
 
 def launches_of(geometry: Geometry) -> list[Launch]:
@@ -67,9 +69,28 @@ def candidates(step: Nest | HorizontalFusion, options: CompilerOptions) -> Itera
         yield from _side_by_side(step.nests, options)
         yield [launch for nest in step.nests for launch in next(_nest_candidates(nest, options))]
         return
-    if pieces := pieces_of(step, options):
+    proposed = _proposed(step, options)
+    if options.autotune:
+        yield from _winner_and_default(step, next(proposed), options)
+    yield from proposed
+
+
+def _proposed(nest: Nest, options: CompilerOptions) -> Iterator[list[Launch]]:
+    if pieces := pieces_of(nest, options):
         yield from (launches for launches in _side_by_side(pieces, options) if len(launches) == 1)
-    yield from _nest_candidates(step, options)
+    yield from _nest_candidates(nest, options)
+
+
+def _winner_and_default(
+    nest: Nest, default: list[Launch], options: CompilerOptions
+) -> Iterator[list[Launch]]:
+    winner = winners.find(winners.key_of(nest, default, options))
+    if winner and (schedule := winner.schedule_for(nest)):
+        with suppress(Infeasible):
+            yield winners.marked(launches_of(Geometry(prepared(nest), schedule, options)), winner.tuning)
+    elif winner:
+        default = winners.marked(default, winner.tuning)
+    yield default
 
 
 def can_run(launch: Launch, loaded: LoadedKernel) -> bool:
@@ -94,7 +115,7 @@ def load_best(
                 spilled = max(kernel.spilled_bytes for kernel in loaded.values())
                 if number not in best or 2 * spilled < best[number][0]:
                     best[number] = spilled, loaded
-                if spilled <= _TOLERATED_SPILL:
+                if spilled <= TOLERATED_SPILL:
                     del pending[number]
     if len(best) < len(steps):
         raise Infeasible("no schedule can run on this device")

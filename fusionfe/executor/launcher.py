@@ -36,7 +36,7 @@ Watch = Callable[[Step, LoadedKernel | None, Callable[..., Any]], Callable[..., 
 """Takes a step, its kernel and the function that launches or calls it, and gives one that measures too."""
 
 
-def _magic(divisor: int) -> int:
+def magic(divisor: int) -> int:
     """For `udiv` in index.cuh: exact for all numerators under 2^31."""
     shift = (divisor - 1).bit_length()
     return shift << 32 | (((1 << shift) - divisor << 32) // divisor + 1)
@@ -99,7 +99,7 @@ class Writer:
             "no_grad": torch.no_grad,
             "without_autocast": torch_private.without_autocast,
             "reinterpret": torch_private.reinterpret(),
-            "magic": _magic,
+            "magic": magic,
             "retyped": _retyped,
             "next_state": philox.next_state,
             "raise_index_error": raise_index_error,

@@ -32,7 +32,7 @@ def without_collector() -> Iterator[None]:
             gc.enable()
 
 
-def _segmented(
+def segmented(
     program: Program, signature: Signature, options: CompilerOptions
 ) -> tuple[Graph, list[Segment]]:
     if options.verify:
@@ -57,7 +57,7 @@ def plan_program(
 ) -> tuple[Graph, list[Segment], Executable]:
     """With each segment's first schedule. Nothing is compiled."""
     with without_collector():
-        graph, segments = _segmented(program, signature, options)
+        graph, segments = segmented(program, signature, options)
         work = [s.step if isinstance(s.step, Call) else next(candidates(s.step, options)) for s in segments]
         return graph, segments, _linked(graph, work, signature, options)
 
@@ -66,7 +66,7 @@ def compile_program(
     program: Program, signature: Signature, runtime: Runtime, options: CompilerOptions
 ) -> tuple[Executable, dict[Launch, LoadedKernel]]:
     with without_collector():
-        graph, segments = _segmented(program, signature, options)
+        graph, segments = segmented(program, signature, options)
     best = load_best([s.step for s in segments if not isinstance(s.step, Call)], runtime, options)
     launches = map(list, best)
     work = [s.step if isinstance(s.step, Call) else next(launches) for s in segments]

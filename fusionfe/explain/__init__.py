@@ -1,5 +1,6 @@
 """Reports on what the compiler does with a program, and on how fast the result is."""
 
+from fusionfe.executor.winners import Tuning
 from fusionfe.explain.benchmarking import Benchmark, StepTime, benchmark
 from fusionfe.explain.outlines import explain_outlines
 from fusionfe.explain.report import Report, definition_html, explain
@@ -11,6 +12,7 @@ __all__ = [
     "Report",
     "SegmentReport",
     "StepTime",
+    "Tuning",
     "benchmark",
     "definition_html",
     "explain",

@@ -12,7 +12,8 @@ import torch
 
 from fusionfe.executor.dispatch import Executor
 from fusionfe.executor.executable import Step
-from fusionfe.explain import markup, timing, words
+from fusionfe.executor.runtime import timing
+from fusionfe.explain import markup, words
 from fusionfe.explain.report import Report, explain
 from fusionfe.options import DEFAULT, CompilerOptions
 from fusionfe.records.inputs import check_inputs, copies_of
@@ -150,13 +151,15 @@ def benchmark(
     """As `FusionDefinition.benchmark`."""
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, got {repeats}")
-    device, report = check_inputs(program, inputs), explain(program, inputs, None, options)
-    names = [[kernel.name for kernel in segment.kernels] or [segment.name] for segment in report.segments]
-    times: list[list[Any]] = [[None] * len(each) for each in names]
+    device = check_inputs(program, inputs)
+    times: list[list[Any]] = []
     us = eager_us = None
     if device.type == "cuda":
         with torch.cuda.device(device), torch.random.fork_rng([device]):
             times, us, eager_us = _measure(program, inputs, device, eager, repeats, options)
+    report = explain(program, inputs, None, options)  # only now, as the first call may have tuned it
+    names = [[kernel.name for kernel in segment.kernels] or [segment.name] for segment in report.segments]
+    times = times or [[None] * len(each) for each in names]
     steps = (
         StepTime(segment.number, name, segment.nbytes * (place == 0), segment.floor_us * (place == 0), time)
         for segment in report.segments

@@ -16,6 +16,7 @@ from fusionfe.executor.runtime import Target, cuda_runtime, target_named
 from fusionfe.executor.segment import Segment
 from fusionfe.executor.segment.hazards import Step, writes
 from fusionfe.executor.signature import Signature, overlap_finder, written_slots
+from fusionfe.executor.winners import tuning_of
 from fusionfe.explain import markup, words
 from fusionfe.explain.drawing import Box, draw
 from fusionfe.explain.flow import boxes_of
@@ -193,6 +194,7 @@ def _kernel_report(launch: Launch) -> KernelReport:
         kernel.shared_bytes,
         launch.geometries[0].options.target.arch,
         kernel.source,
+        tuning_of(launch),
     )
 
 

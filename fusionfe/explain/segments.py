@@ -9,6 +9,7 @@ from html import escape
 
 from fusionfe.executor.runtime import CompileError, compile_cubin
 from fusionfe.executor.runtime.module_cache import build_all
+from fusionfe.executor.winners import Tuning
 from fusionfe.explain import markup, words
 
 
@@ -36,6 +37,8 @@ class KernelReport:
     shared_bytes: int
     arch: int
     source: str = field(repr=False)
+    tuning: Tuning | None = None
+    """On the first kernel of a segment that has been autotuned. Its times are those of the whole segment."""
 
     @property
     def registers(self) -> int | None:
@@ -95,6 +98,17 @@ class SegmentReport:
         passed = f" ({words.size(self.passed_bytes)} between segments)" * bool(self.passed_bytes)
         return f"Moves {words.size(self.nbytes)}{passed}: {words.duration(self.floor_us)} at full bandwidth."
 
+    def _tuning(self) -> list[str]:
+        if not self.kernels or not (tuning := self.kernels[0].tuning):
+            return []
+        if tuning.failure:
+            return [f"Not autotuned, because {tuning.failure}."]
+        others, default = words.count(tuning.timed, "other schedule"), words.duration(tuning.default_us)
+        verdict = f"the default takes {default}, and none of {others} was clearly faster"
+        if tuning.has_winner:
+            verdict = f"{words.duration(tuning.us)}, the best of {others}, where the default takes {default}"
+        return [f"Autotuned: {verdict}." + f" {tuning.wrong} more gave other results." * bool(tuning.wrong)]
+
     def _reasons(self) -> dict[str, list[int]]:
         reasons: dict[str, list[int]] = {}
         for other, reason in self.cuts:
@@ -106,7 +120,7 @@ class SegmentReport:
         for place, kernel in enumerate(self.kernels):
             lines += [f"Then {kernel.name}"] * (place > 0)
             lines += [kernel.plan, "; ".join(f"{value} {name}" for value, name in kernel.figures()) + "."]
-        lines.append(self._traffic())
+        lines += [*self._tuning(), self._traffic()]
         for reason, others in self._reasons().items():
             lines.append(f"Apart from {', '.join(f'[{other}]' for other in others)} because {reason}.")
         return [
@@ -126,7 +140,7 @@ class SegmentReport:
                 folds.append(markup.fold(title, markup.code(kernel.source, "cuda")))
             else:
                 folds.append(markup.box("line", f"{title}: as in ", markup.badge(first)))
-        notes = [markup.line(self._traffic())]
+        notes = [markup.line(note) for note in (*self._tuning(), self._traffic())]
         for reason, others in self._reasons().items():
             badges = " ".join(map(markup.badge, others))
             notes.append(markup.box("line", f"Apart from {badges} because {escape(reason)}."))

@@ -6,8 +6,8 @@ import torch
 import fusionfe
 from fusionfe import FusionDefinition, torch_private
 from fusionfe.executor import dispatch
-from fusionfe.executor.runtime import emulator_available, emulator_runtime
-from fusionfe.explain import benchmarking, timing
+from fusionfe.executor.runtime import emulator_available, emulator_runtime, timing
+from fusionfe.explain import benchmarking
 
 
 def recorded(inputs):

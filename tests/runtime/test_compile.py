@@ -14,6 +14,7 @@ from fusionfe.executor.runtime import (
     disk_cache,
     module_cache,
     nvrtc,
+    progress,
     target_named,
 )
 from fusionfe.executor.runtime.disk_cache import cached
@@ -137,7 +138,7 @@ def test_the_least_recently_used_module_is_evicted(monkeypatch):
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_slow_compilation_shows_progress_at_a_terminal(monkeypatch, capsys, terminal):
-    monkeypatch.setattr(module_cache, "PROGRESS_AFTER_SECONDS", 0)
+    monkeypatch.setattr(progress, "AFTER_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     ModuleCache(lambda k: time.sleep(float(k.source)), lambda k, _: k).get(named(["0", "0.5"]))

@@ -27,10 +27,11 @@ from fusionfe.executor.runtime.driver import (
     launch_function,
     sms_of,
 )
-from fusionfe.executor.runtime.interface import COUNTERS, Kernel, LoadedKernel, Runtime
+from fusionfe.executor.runtime.interface import COUNTERS, Clock, Kernel, LoadedKernel, Runtime
 from fusionfe.executor.runtime.module_cache import ModuleCache
 from fusionfe.executor.runtime.nvrtc import Cubin, compile_cubin
 from fusionfe.executor.runtime.stats import counts
+from fusionfe.executor.runtime.timing import device_us
 from fusionfe.target import Target
 
 UNLOAD_BATCH = 256
@@ -64,6 +65,7 @@ class CudaRuntime:
     def __init__(self, index: int) -> None:
         self.index = index
         self.device = torch.device("cuda", index)
+        self.clock: Clock | None = device_us
         self.context = Context(index)
         self.target = self.context.describe()
         if self.target.arch < _OLDEST_ARCH:

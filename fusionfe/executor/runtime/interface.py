@@ -52,7 +52,14 @@ class LoadedKernel(Protocol):
         """
 
 
+Clock = Callable[[Callable[[], object], int], float]
+"""Takes a function that launches kernels, and how often to time it. Gives microseconds."""
+
+
 class Runtime(Protocol):
+    clock: Clock | None
+    """Without one, nothing is autotuned."""
+
     @property
     def target(self) -> Target:
         """The whole device."""
@@ -68,6 +75,9 @@ class Runtime(Protocol):
 
     def current_device(self) -> int | None:
         """`empty`, `counters` and launches need this to be the index of `device`."""
+
+    def capturing(self) -> bool:
+        """Whether launches on the current stream go into a CUDA graph."""
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> torch.Tensor:
         """Unwritten memory, aligned to at least 16 bytes."""

@@ -1,9 +1,7 @@
 """Loaded modules by source, and the parallel compilation of those that are missing."""
 
 import os
-import sys
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,10 +9,10 @@ from typing import Generic, TypeVar
 
 from fusionfe.executor.runtime import disk_cache
 from fusionfe.executor.runtime.interface import Kernel
+from fusionfe.executor.runtime.progress import progress
 from fusionfe.executor.runtime.stats import counts
 
 MAX_MODULES = 1024
-PROGRESS_AFTER_SECONDS = 2.0
 
 Source = TypeVar("Source")
 Binary = TypeVar("Binary")
@@ -50,38 +48,20 @@ class ModuleCache(Generic[Binary, Module]):
         return [found[k.source] for k in kernels]
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def build_all(build: Callable[[Source], Binary], kernels: list[Source]) -> list[Binary]:
     """In parallel."""
     if len(kernels) <= 1:
         return [build(kernel) for kernel in kernels]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pool = ThreadPoolExecutor(min(cores, len(kernels)), "fusionfe-compile")
-    progress = _Progress(len(kernels))
+    pool = ThreadPoolExecutor(min(cores(), len(kernels)), "fusionfe-compile")
     try:
-        futures = [pool.submit(build, kernel) for kernel in kernels]
-        while unfinished := wait(futures, timeout=0.2).not_done:
-            progress.show(len(kernels) - len(unfinished))
+        with progress("compiling kernels", len(kernels)) as show:
+            futures = [pool.submit(build, kernel) for kernel in kernels]
+            while unfinished := wait(futures, timeout=0.2).not_done:
+                show(len(kernels) - len(unfinished))
         return [future.result() for future in futures]
     finally:
-        progress.clear()
         pool.shutdown(cancel_futures=True)
-
-
-class _Progress:
-    """A bar on stderr, once the wait is long and somebody may be watching."""
-
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._began = time.monotonic()
-        self._line = ""
-
-    def show(self, done: int) -> None:
-        watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-        if watched and time.monotonic() - self._began >= PROGRESS_AFTER_SECONDS:
-            bar = "#" * (24 * done // self._total)
-            self._line = f"fusionfe: compiling kernels [{bar:24}] {done}/{self._total}"
-            print(f"\r{self._line}", end="", file=sys.stderr, flush=True)
-
-    def clear(self) -> None:
-        if self._line:
-            print("\r" + " " * len(self._line) + "\r", end="", file=sys.stderr, flush=True)

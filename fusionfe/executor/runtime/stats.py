@@ -17,6 +17,8 @@ class Stats:
     """Definitions whose plan for some inputs was found on disk."""
     graph_cache_hits: int = 0
     """Graphs of `torch.compile` whose trace was found on disk."""
+    tuned_kernels: int = 0
+    """Kernels whose schedules were searched. The launches of a search are not counted."""
 
 
 counts = Stats()

@@ -45,6 +45,20 @@ def _proposed(nest: Nest, options: CompilerOptions) -> Iterator[Geometry]:
         raise refusal
 
 
+def is_promising(geometry: Geometry) -> bool:
+    """Spares a search the schedules that are sure to spill, to leave the GPU idle or not to be resident."""
+    schedule, target, blocks = geometry.schedule, geometry.options.target, value_of(geometry.blocks)
+    items = sum(value_of(items.count) for items in geometry.ranges if items.space == "registers")
+    registers = items * geometry.register_tile * schedule.vector * geometry.work.persistent_bytes // 4 + 16
+    threads = geometry.threads * schedule.blocks_per_sm
+    return (
+        (geometry.nest.nbytes <= 16 << 20 or blocks >= 0.8 * target.sms)
+        and (not geometry.cooperative or blocks <= target.sms * schedule.blocks_per_sm)
+        and threads <= target.threads_per_sm
+        and min(target.registers_per_sm // threads, 200) >= registers
+    )
+
+
 def scattered_bytes(nest: Nest, geometry: Geometry | None = None) -> int:
     """Of the accesses that walk memory in another order than the threads do, and pass through no tile."""
     if geometry and geometry.transposed:

@@ -14,7 +14,7 @@ import torch
 
 from fusionfe.executor.runtime.arguments import ArgumentBuffer
 from fusionfe.executor.runtime.emulator.build import POISON, Library, build_kernel, build_scheduler
-from fusionfe.executor.runtime.interface import COUNTERS, MOST_BLOCKS, Kernel, LoadedKernel, Target
+from fusionfe.executor.runtime.interface import COUNTERS, MOST_BLOCKS, Clock, Kernel, LoadedKernel, Target
 from fusionfe.executor.runtime.module_cache import ModuleCache
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.executor.runtime.targets import target_named
@@ -69,6 +69,7 @@ class EmulatorRuntime:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.device = torch.device("cpu")
+        self.clock: Clock | None = None  # Its own times say nothing of a GPU's.
         self.seed = 0
         """With the kernel's text, decides the order in which blocks, warps and threads run."""
         with plain_tensors(), torch.inference_mode(False):
@@ -93,6 +94,9 @@ class EmulatorRuntime:
 
     def current_device(self) -> None:
         return None
+
+    def capturing(self) -> bool:
+        return False
 
     def counters(self) -> torch.Tensor:
         return self._counters
