@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from . import implementations, report, timing, verdicts, workloads
-from .implementations import OURS, PEERS
+from . import implementations, report, timing, variants, verdicts, workloads
+from .implementations import AUTOTUNED, INVARIANT, OURS, PEERS
 from .measure import Run, measure
 
 
@@ -24,6 +24,9 @@ def _parser() -> argparse.ArgumentParser:
         help=f"some of {','.join(PEERS)}, or none "
         "(default: all that are installed for the main set, else those that the row is judged against)",
     )
+    variant = {"action": "append_const", "dest": "variants", "default": []}
+    add("--autotune", const=AUTOTUNED, help="also time fusionfe with autotune=True", **variant)
+    add("--batch-invariant", const=INVARIANT, help="also time fusionfe with batch_invariant=True", **variant)
     add("--out", type=Path, default=Path("build/benchmarks"), help="the folder for results.json")
     add("--jobs", type=int, default=1, help="processes that compile side by side and time one at a time")
     add("--repeats", type=int, default=timing.REPEATS, help="timed runs of each case")
@@ -49,7 +52,8 @@ def main(arguments: Sequence[str] | None = None, device: str = "cuda") -> int:
     parser = _parser()
     options = parser.parse_intermixed_args(arguments)
     try:
-        plan = {w: [OURS, *_peers(options.peers, w)] for w in workloads.select(options.filter, options.set)}
+        ours = [OURS, *dict.fromkeys(options.variants)]
+        plan = {w: [*ours, *_peers(options.peers, w)] for w in workloads.select(options.filter, options.set)}
     except (ValueError, re.error) as error:
         parser.error(str(error))
     if options.repeats < 1 or options.jobs < 0:
@@ -62,7 +66,7 @@ def main(arguments: Sequence[str] | None = None, device: str = "cuda") -> int:
     path, deadline = options.out / "results.json", time.time() + options.seconds
     results = measure(Run(plan, path, options.repeats, max(options.jobs, 1), deadline, device))
     print(f"\n{report.text(results)}")
-    return int(any(map(verdicts.ours_failed, results["cases"])))
+    return int(any(verdicts.ours_failed(case) or variants.failed(case) for case in results["cases"]))
 
 
 if __name__ == "__main__":

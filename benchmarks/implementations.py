@@ -9,11 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusionfe import Options
+
 from .checking import Call
 from .workloads import TorchFunction, Workload
 
 OURS = "fusionfe"
 PEERS = ("eager", "inductor", "tuned", "nvfuser")
+AUTOTUNED, INVARIANT = "autotuned", "invariant"
+# fusionfe with other options than the default. These are no peers.
+VARIANTS = {AUTOTUNED: {"autotune": True}, INVARIANT: {"batch_invariant": True}}
 
 # With its file of best configurations off, Inductor tunes each kernel in the process that runs it.
 _OWN_TUNING = {"autotune_local_cache": False}
@@ -46,6 +51,8 @@ def prepare(name: str, workload: Workload, inputs: Sequence[Tensor]) -> Call:
     """The call of the implementation `name`. It compiles when it first runs."""
     if name == OURS and not isinstance(workload, TorchFunction):
         return functools.partial(workload.record(inputs).execute, inputs)
+    if name in VARIANTS and not isinstance(workload, TorchFunction):
+        return functools.partial(workload.record(inputs).execute, inputs, options=Options(**VARIANTS[name]))
     if name == "eager":
         return functools.partial(workload.eager, *inputs)
     if name == "nvfuser":
@@ -53,7 +60,9 @@ def prepare(name: str, workload: Workload, inputs: Sequence[Tensor]) -> Call:
     # Without its earlier entries dynamo stays far from its recompile limit, and under `fullgraph` both
     # that limit and a graph break are errors, where they would otherwise mean timing eager.
     torch.compiler.reset()
-    choice: dict[str, Any] = {"backend": "fusionfe"} if name == OURS else {"options": INDUCTOR_OPTIONS[name]}
+    choice: dict[str, Any] = {"backend": "fusionfe", "options": VARIANTS.get(name)}
+    if name in INDUCTOR_OPTIONS:
+        choice = {"options": INDUCTOR_OPTIONS[name]}
     compiled = torch.compile(workload.eager, fullgraph=True, dynamic=False, **choice)
     return functools.partial(compiled, *inputs)
 

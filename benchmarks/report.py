@@ -4,9 +4,13 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
-from .implementations import OURS, PEERS
+from fusionfe.explain.words import columns
+
+from . import variants
+from .implementations import OURS, PEERS, VARIANTS
 from .measure import Json
 from .verdicts import (
+    Verdict,
     behind_peer,
     geometric_mean,
     judge,
@@ -107,12 +111,16 @@ def _text_table(cases: Sequence[Json], with_targets: bool) -> list[str]:
 def _errors(cases: Sequence[Json]) -> list[str]:
     lines = [
         f"{name} {case['name']} {' '.join(error.split())}"[:_WIDTH]
-        for name in measured(cases)
+        for name in (*measured(cases), *VARIANTS)
         for case in cases
         if (error := case["cells"].get(name, {}).get("error"))
     ]
     more = len(lines) - _MAX_ERRORS
     return lines[:_MAX_ERRORS] + ([f"{more} more errors are in the JSON file"] if more > 0 else [])
+
+
+def _verdicts(results: Json) -> list[Verdict]:
+    return [*judge(results), *variants.judge(results["cases"])]
 
 
 def text(results: Json) -> str:
@@ -121,12 +129,14 @@ def text(results: Json) -> str:
     lines = []
     for cases in filter(None, (second, ordering, third, main)):
         lines += _text_table(cases, with_targets=cases is main or cases is third)
+    for table in variants.tables(results["cases"]):
+        lines += [*columns(table), ""]
     lines += [
         f"Microseconds. {setting(results)}.",
         "flr: floor over our time. gain: best peer's time over ours. +n: library calls. "
         "T: misses its target. P: behind a peer.",
         *_errors(results["cases"]),
-        *(f"{v.state:<8}{v.criterion}: {v.detail}" for v in judge(results)),
+        *(f"{v.state:<8}{v.criterion}: {v.detail}" for v in _verdicts(results)),
     ]
     return "\n".join(lines)
 
@@ -182,6 +192,9 @@ def markdown(results: Json) -> str:
         lines += ["### Third set", "", *_markdown_table(third, True)]
     if ordering:
         lines += ["### Ordering set", "", *_markdown_table(ordering, False)]
+    for heads, *rows in variants.tables(results["cases"]):
+        rule = ["---"] + ["--:"] * (len(heads) - 1)
+        lines += [f"### {heads[2]}", "", *(f"| {' | '.join(row)} |" for row in (heads, rule, *rows)), ""]
     lines += ["| Criterion | Result | |", "|---|---|---|"]
-    lines += [f"| {v.criterion} | {v.state} | {v.detail} |" for v in judge(results)]
+    lines += [f"| {v.criterion} | {v.state} | {v.detail} |" for v in _verdicts(results)]
     return "\n".join(lines) + "\n"

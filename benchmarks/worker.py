@@ -17,7 +17,7 @@ import fusionfe.prims
 
 from . import implementations, timing
 from .checking import Call, Checker, WrongResult
-from .implementations import OURS
+from .implementations import AUTOTUNED, OURS, VARIANTS
 from .workloads import Workload
 
 Json = dict[str, Any]
@@ -88,18 +88,21 @@ class Worker:
         workload = checker.workload
         implementations.load(name)
         timing.synchronize()
-        began = time.perf_counter() - self.paused.value
-        with fusionfe.prims.reports() as graphs:
-            call = implementations.prepare(name, workload, checker.inputs)
-            call()
-        timing.synchronize()
-        cell["first_call_s"] = time.perf_counter() - self.paused.value - began
-        if name == OURS:
+        # Autotuning times kernels in its first call.
+        with self._alone() if name == AUTOTUNED else contextlib.nullcontext():
+            began = time.perf_counter() - self.paused.value
+            with fusionfe.prims.reports() as graphs:
+                call = implementations.prepare(name, workload, checker.inputs)
+                call()
+            timing.synchronize()
+            cell["first_call_s"] = time.perf_counter() - self.paused.value - began
+        is_ours = name == OURS or name in VARIANTS
+        if is_ours:
             cell["launches"], cell["library_calls"] = _launches(call)
             cell["library_calls"] += sum(len(graph.left_to_aten) for graph in graphs)
         try:
             # A peer may answer in the layout that suits it best.
-            checker.check(call, layout=name == OURS)
+            checker.check(call, layout=is_ours)
         except WrongResult as error:
             cell["error"] = f"wrong: {error}"
         with self._alone():

@@ -1,6 +1,7 @@
 """The commands from end to end, on the CPU with a stand-in for the GPU timer."""
 
 import dataclasses
+import functools
 import json
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import torch
 from benchmarks import __main__ as command
 from benchmarks import caches, host, implementations, measure, publish, report, timing, verdicts, workloads
 from benchmarks.workloads import row_norms, simple
+from fusionfe import Options
 
 TINY = [simple.SwiGlu((3, 5), target=0.9), simple.SumRows((3, 5), target=0.9), row_norms.RmsNorm((3, 5))]
 
@@ -120,13 +122,37 @@ def test_a_cell_that_runs_out_of_memory_beside_others_is_tried_again(run, monkey
 def test_third_set(run, monkeypatch, capsys, tmp_path):
     rows = [dataclasses.replace(w, shape=w.small) for w in workloads.select(["^update", "n-body"], "third")]
     monkeypatch.setitem(workloads.SETS, "third", rows)
-    status, cases = run("--set", "third", "--jobs", "2")
+    status, cases = run("--set", "third", "--jobs", "2", "--autotune")
     assert status == 0
-    assert [list(case["cells"]) for case in cases] == [["fusionfe", "eager"], ["fusionfe"]]
+    assert [list(case["cells"]) for case in cases] == [
+        ["fusionfe", "autotuned", "eager"],
+        ["fusionfe", "autotuned"],
+    ]
     assert "FAIL    third: each row meets its target: 1 miss" in capsys.readouterr().out
     publish.main([str(tmp_path / "results.json")])
     row = "| update | cache 1 of 4096 tokens | - | **10.0** | 10.0 | - | 5.7 | 1.00 |"
     assert row in (tmp_path / "kernels.md").read_text()
+
+
+def test_variants_beside_the_default(run, monkeypatch, capsys, tmp_path):
+    def device_us(fn, repeats):
+        options = fn.keywords.get("options", Options())
+        if options.autotune:
+            return 8.0 if len(fn.args[0]) == 2 else 11.0  # SwiGLU has two inputs.
+        return 20.0 if options.batch_invariant else 10.0
+
+    monkeypatch.setattr(timing, "device_us", device_us)
+    status, cases = run("swiglu", "sum_rows", "--autotune", "--batch-invariant", "--jobs", "2")
+    assert status == 0 and list(cases[0]["cells"]) == ["fusionfe", "autotuned", "invariant", "eager"]
+    printed = capsys.readouterr().out
+    assert "FAIL    autotuned: none over 1.02x the default + 0.3 us: sum_rows/3x5" in printed
+    assert "FAIL    autotuned: no default takes over 1.1x as long: swiglu/3x5" in printed
+    publish.main([str(tmp_path / "results.json")])
+    page = (tmp_path / "kernels.md").read_text()
+    assert "| swiglu/3x5 | 10.0 | 8.0 | 1.25 |" in page and "| swiglu/3x5 | 10.0 | 20.0 | 0.50 |" in page
+
+    sabotage(monkeypatch, "autotuned", functools.partial(lambda inputs: [torch.zeros(3)], []))
+    assert run("sum_rows", "--autotune")[0] == 1
 
 
 def test_no_case_starts_after_the_time_limit(run):
