@@ -5,6 +5,7 @@ import re
 import sys
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -321,6 +322,13 @@ def test_without_a_clock_nothing_is_tuned(backend):
     assert fusionfe.stats().tuned_kernels == before
     with pytest.raises(TypeError, match="autotune must be True or False, got 'yes'"):
         Options(autotune="yes")
+
+
+def test_the_manuals_example(backend):
+    page = (Path(__file__).parents[2] / "docs/tuning.md").read_text("utf-8")
+    if backend != ("cuda" if torch.cuda.is_available() else "emulator"):
+        pytest.skip("the example chooses its own device")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
 
 
 @needs_gpu
