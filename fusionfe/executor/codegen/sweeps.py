@@ -146,6 +146,8 @@ class Items:
         loads = [e for e in fresh if e in geometry.nest.large and e not in geometry.work.late]
         row_ops = [RowStage(tile, e, self._batch(tile)) for e in fresh if isinstance(e, RowOp)]
         saved = {e: self.slots[e] for e in fresh if e in self.slots}
+        for old, new in geometry.work.successors.items():
+            saved |= {new: self.slots[old]} if old in self.slots and new in fresh else {}
 
         count, batch = self.range.count, self._batch(tile)
         # Arrays of registers need constant indices.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,10 +14,12 @@ from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.ir.expr import DRAWS, Expr, Field, Folded, Literal, Op, Reduced, RowOp, RowResult, walk
 from fusionfe.ir.graph import CallerMemory, Write
 from fusionfe.ir.index import Axis
-from fusionfe.ir.nest import Nest, Store
+from fusionfe.ir.nest import Nest, Store, instructions
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 Axes = frozenset[Axis]
+
+_WORTH_KEEPING = 4  # instructions
 
 
 @dataclass
@@ -53,12 +56,22 @@ def narrowest_dtype(e: Expr) -> torch.dtype:
     return e.dtype
 
 
+def _new_bytes(values: Iterable[Expr], kept: Collection[Expr]) -> int:
+    return sum(narrowest_dtype(e).itemsize for e in values if e not in kept)
+
+
 def _is_mask(e: Expr) -> bool:
     return isinstance(e, Op) and e.name == "cast" and e.inputs[0].dtype == torch.bool
 
 
 def _is_zero(e: Expr) -> bool:
     return isinstance(e, Literal) and e.value == 0
+
+
+def is_quantising(nest: Nest) -> bool:
+    """It stores a byte or less for each element. That leaves no time to repeat arithmetic."""
+    dtypes = (store.buffer.dtype for store in nest.large if isinstance(store, Store))
+    return any(dtype.itemsize == 1 and dtype != torch.bool for dtype in dtypes)
 
 
 def _reductions_under(roots: Iterable[Expr]) -> list[Reduced]:
@@ -146,42 +159,67 @@ class Work:
                     late.add(e)
         return late
 
+    def _needs(self, number: int, kept: Collection[Expr], loads_only: bool) -> dict[Expr, None]:
+        """Values of earlier sweeps from which this one gets its own, in the fewest bytes beyond `kept`."""
+        sweep, large = self.sweeps[number], set(self.nest.large)
+        earlier = {e for before in self.sweeps[:number] for e in before.exprs}
+
+        def is_better(e: Expr, need: Collection[Expr]) -> bool:
+            own, theirs = _new_bytes([e], kept), _new_bytes(need, kept)
+            if own != theirs or not self._is_quantising:
+                return own < theirs
+            repeated = walk([e], lambda x: x in large or not self.is_swept(x))
+            return (
+                sum(instructions(x.name) for x in repeated if isinstance(x, Op) and self.is_swept(x))
+                >= _WORTH_KEEPING
+            )
+
+        needs: dict[Expr, dict[Expr, None]] = {}
+        for e in (e for e in sweep.exprs if self.is_swept(e) and not is_result(e)):
+            need: dict[Expr, None] = {}
+            for operand in e.operands:
+                if more := needs.get(operand):
+                    need = need | more if need else more
+            if e in earlier and (
+                e in large
+                or isinstance(e, RowResult)
+                or (isinstance(e, Op) and e.name in DRAWS)
+                or (need and not loads_only and is_better(e, need))
+            ):
+                need = {e: None}
+            needs[e] = need
+        return {value: None for root in sweep.roots for value in needs.get(root, ())}
+
+    @cached_property
+    def _is_quantising(self) -> bool:
+        return is_quantising(self.nest)
+
     @cached_property
     def persistent(self) -> list[Expr]:
         """The fewest bytes from which later sweeps get their values without reading or drawing again."""
         kept: dict[Expr, None] = {}
-        earlier: set[Expr] = set()
-        large = set(self.nest.large)
-
-        itemsize = functools.cache(lambda e: narrowest_dtype(e).itemsize)
-
-        def new_bytes(values: Iterable[Expr]) -> float:
-            return sum(itemsize(e) for e in values if e not in kept)
-
-        def cheapest(sweep: Phase, exprs: list[Expr], loads_only: bool) -> dict[Expr, None]:
-            needs: dict[Expr, dict[Expr, None]] = {}
-            for e in exprs:
-                need: dict[Expr, None] = {}
-                for operand in e.operands:
-                    if more := needs.get(operand):
-                        need = need | more if need else more
-                if e in earlier and (
-                    e in large
-                    or isinstance(e, RowResult)
-                    or (isinstance(e, Op) and e.name in DRAWS)
-                    or (need and not loads_only and new_bytes([e]) < new_bytes(need))
-                ):
-                    need = {e: None}
-                needs[e] = need
-            return {value: None for root in sweep.roots for value in needs.get(root, ())}
-
-        for before, sweep in zip(self.sweeps, self.sweeps[1:]):
-            earlier.update(before.exprs)
-            # Loads win ties: they can be copied without passing through registers.
-            exprs = [e for e in sweep.exprs if self.is_swept(e) and not is_result(e)]
-            best = min([cheapest(sweep, exprs, only) for only in (True, False)], key=new_bytes)
-            kept.update(best)
+        # Loads win ties, as they can be copied without passing through registers, unless instructions count.
+        for number in range(1, len(self.sweeps)):
+            choices = [self._needs(number, kept, only != self._is_quantising) for only in (True, False)]
+            kept.update(min(choices, key=lambda need: _new_bytes(need, kept)))
         return list(kept)
+
+    @cached_property
+    def successors(self) -> dict[Expr, Expr]:
+        """For a persistent value, one that takes its place because the last sweep needs nothing else.
+
+        So a row is normalised once, and not again to be quantised.
+        """
+        if len(self.sweeps) < 3 or not self._is_quantising:
+            return {}
+        new, *others = self._needs(len(self.sweeps) - 1, (), loads_only=False) or [None]
+        early = {e for sweep in self.sweeps[:-2] for e in sweep.exprs}
+        if new is None or others or new in early or new in self.persistent:
+            return {}
+        alike = (
+            e for e in self.persistent if (e.axes, narrowest_dtype(e)) == (new.axes, narrowest_dtype(new))
+        )
+        return dict.fromkeys(itertools.islice(filter(early.__contains__, alike), 1), new)
 
     @property
     def persistent_bytes(self) -> int:
