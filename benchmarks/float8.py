@@ -3,11 +3,21 @@
 A step is the forward and backward pass in bf16, without the optimiser. This needs torchao.
 """
 
+import argparse
+import statistics
+import sys
+from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+import fusionfe.prims
+
+from .models import COMPILERS, LOSS_STEPS, LOSS_TOLERANCE, seconds_of, top_kernels
+from .turns import Alone, side_by_side
 
 RECIPES = ("tensorwise", "rowwise")
 _HEAD = 128
@@ -65,3 +75,54 @@ def stepper(block: nn.Module, batch: list[Tensor], compiler: str) -> Callable[[]
         return loss.detach()
 
     return step
+
+
+def _measure(recipe: str, compiler: str, options: argparse.Namespace, alone: Alone) -> dict[str, Any]:
+    block, batch = build(recipe, options.device, options.width, options.tokens)
+    step = stepper(block, batch, compiler)
+    with fusionfe.prims.reports() as reports:
+        seconds_of(step, 3)
+    with alone():
+        seconds_of(step, 2)
+        ms = statistics.median(seconds_of(step, 5) for _ in range(3)) * 1e3
+        kernels = options.profile and top_kernels(step, options.device == "cuda", options.profile)
+    optimizer, losses = torch.optim.AdamW(block.parameters(), 3e-4), []
+    for _ in range(LOSS_STEPS):
+        losses.append(step().item())
+        optimizer.step()
+    left = Counter(left.op for report in reports for left in report.left_to_aten)
+    return {"ms": ms, "losses": losses, "left": dict(left), "kernels": kernels}
+
+
+def main() -> int:
+    """Returns 1 if something failed, or if fusionfe's loss left eager's."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.float8", description=__doc__)
+    parser.add_argument("--width", type=int, default=4096)
+    parser.add_argument("--tokens", type=int, default=2048, help="in each of four sequences")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--compilers", nargs="+", default=COMPILERS, choices=COMPILERS)
+    parser.add_argument("--jobs", type=int, default=6, help="processes that compile side by side")
+    parser.add_argument("--profile", type=int, default=0, help="how many of the longest kernels to list")
+    options = parser.parse_args()
+    jobs = [(recipe, compiler, options) for recipe in RECIPES for compiler in options.compilers]
+    results, is_right = {}, True
+    for (recipe, compiler, _), result in side_by_side(_measure, jobs, options.jobs):
+        is_right &= result is not None
+        if result:
+            results[recipe, compiler] = result
+            losses = f"loss {result['losses'][0]:.4f} to {result['losses'][-1]:.4f}"
+            print(f"{recipe} {compiler}: {result['ms']:.2f} ms, {losses}", result["left"] or "", flush=True)
+            print(result["kernels"] or "", end="\n" * bool(result["kernels"]))
+    for recipe in RECIPES:
+        eager, ours, inductor = (results.get((recipe, compiler)) for compiler in COMPILERS)
+        if ours and inductor:
+            print(f"{recipe}: {ours['ms'] / inductor['ms']:.3f} of Inductor's time")
+        if ours and eager:
+            gap = max(abs(a / b - 1) for a, b in zip(ours["losses"], eager["losses"]))
+            print(f"{recipe}: the loss stays within {gap:.2%} of eager's")
+            is_right &= gap <= LOSS_TOLERANCE
+    return int(not is_right)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

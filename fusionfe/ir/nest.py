@@ -86,7 +86,8 @@ def memory_order(
     """Outermost first. Heavier accesses decide first. An axis that picks rows stays outside them."""
     order: list[Axis] = []
     within: dict[Axis, list[Axis]] = {axis: [] for axis in axes}
-    for access in sorted(accesses, key=lambda a: -traffic(a) * (store_weight if isinstance(a, Store) else 1)):
+    accesses = sorted(accesses, key=lambda a: -traffic(a) * (store_weight if isinstance(a, Store) else 1))
+    for access in accesses:
         if len(order) == len(axes):
             break
         steps = {axis: stride(access, axis) for axis in axes}
@@ -100,7 +101,10 @@ def memory_order(
         for axis, step in _loaded_steps(access):
             if axis in within:
                 within[axis] += (a for a in axes if 0 < steps[a] < step)
-    return (*(axis for axis in axes if axis not in order), *order)
+    rest = [axis for axis in axes if axis not in order]
+    if rest and order and points(rest) == 2 == stride(accesses[0], order[-1]):
+        return (*order, *rest)  # The two parts of a complex number, of which each needs both.
+    return (*rest, *order)
 
 
 @dataclass(frozen=True, eq=False)

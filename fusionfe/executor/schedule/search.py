@@ -8,11 +8,14 @@ from dataclasses import replace
 from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.heuristics import prepared, schedules
 from fusionfe.executor.schedule.schedule import Infeasible
-from fusionfe.ir.nest import Nest, Store, points, traffic
+from fusionfe.ir.nest import Access, Nest, Store, points, traffic
 from fusionfe.ir.sizes import value_of
 from fusionfe.options import CompilerOptions
 
 _SCATTER_PENALTY = 4
+_SCATTERED_BYTE = (
+    8  # A byte that is stored alone takes a whole sector of L2, so it counts this many times more.
+)
 
 
 def geometries(nest: Nest, options: CompilerOptions) -> Iterator[Geometry]:
@@ -59,12 +62,20 @@ def is_promising(geometry: Geometry) -> bool:
     )
 
 
+def _stores_bytes(access: Access) -> bool:
+    return isinstance(access, Store) and access.buffer.dtype.itemsize == 1
+
+
 def scattered_bytes(nest: Nest, geometry: Geometry | None = None) -> int:
     """Of the accesses that walk memory in another order than the threads do, and pass through no tile."""
     if geometry and geometry.transposed:
         return 0
     direct = (access for access in nest.accesses if not nest.is_elementwise or isinstance(access, Store))
-    return sum(traffic(access) for access in direct if nest.is_transposed(access))
+    return sum(
+        traffic(access) * (_SCATTERED_BYTE if access in nest.large and _stores_bytes(access) else 1)
+        for access in direct
+        if nest.is_transposed(access)
+    )
 
 
 def cost(nest: Nest, options: CompilerOptions) -> int:

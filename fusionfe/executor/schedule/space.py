@@ -133,11 +133,11 @@ class Space:
         position = at(Axis(axis.extent // vector)) * vector + at(lane)
         return self.flat(access.offset).substitute({axis: position}), lane
 
-    def has_window(self, load: Load, vector: int) -> bool:
-        """For vectors that divide the last dimension."""
-        if load.operands:
+    def has_window(self, load: Access, vector: int, dim: int = -1) -> bool:
+        """For vectors that divide the dimension."""
+        if isinstance(load, Store) or load.operands or dim != -1:
             return False
-        offset, lane = self._by_lane(load, vector, -1)
+        offset, lane = self._by_lane(load, vector, dim)
         return window_of(Load(load.dtype, load.buffer, offset, ()), lane) is not None
 
     def form(self, access: Access, vector: int, dim: int = -1) -> Form:
@@ -156,7 +156,11 @@ class Space:
         lead, vector = lead or heaviest(self.nest.large), widest
         while vector > 1 and (
             exact_quotient(self.axes[dim].extent, vector) is None
-            or (lead and self.form(lead, vector, dim) == Form.SCATTERED)
+            or (
+                lead
+                and self.form(lead, vector, dim) == Form.SCATTERED
+                and not self.has_window(lead, vector, dim)
+            )
         ):
             vector //= 2
         return vector

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.search import cost, scattered_bytes
+from fusionfe.executor.schedule.work import is_quantising
 from fusionfe.executor.segment.anchors import COSTLY
 from fusionfe.executor.segment.hazards import Step, protect, races, reads, version, writes
 from fusionfe.executor.segment.horizontal import fused_horizontally
@@ -117,7 +118,8 @@ class _Segmenter:
         for other, count in self._partners(group):
             if other.position < group.position or not only_earlier:
                 # A nested reduction goes first, or a small sibling could take its place.
-                count = max(count, self._nesting_gain(*sorted((other, group), key=_position)))
+                pair = sorted((other, group), key=_position)
+                count = max(count, self._nesting_gain(*pair), self._transposing_gain(*pair))
                 heapq.heappush(self.queue, (-count, next(self.serials), other, group))
 
     def _nesting_gain(self, first: Group, second: Group) -> int:
@@ -133,6 +135,22 @@ class _Segmenter:
         bulk = {memory_of(load.buffer): traffic(load) for load in a.large_loads}
         again = (sum(bulk[m] for m in bulk if m in self.footprints[later]) for later in second.after)
         return max(again, default=0)
+
+    def _transposing_gain(self, first: Group, second: Group) -> int:
+        """If `second` only stores what `first` has quantised in another order: more than a maximum can save.
+
+        Over too much to stay on the chip, that saves little by sharing the kernel, and rules out its tiles.
+        """
+        a, b = first.step, second.step
+        if not (isinstance(a, Nest) and isinstance(b, Nest) and a.is_elementwise and b.is_elementwise):
+            return 0
+        is_copy = len(b.exprs) == 1 and second in first.after and any(map(b.is_transposed, b.large))
+        target = self.options.target
+        return (
+            a.nbytes
+            if is_copy and is_quantising(b) and a.nbytes > 2 * target.sms * target.shared_per_sm
+            else 0
+        )
 
     def _merged(self, first: Group, second: Group, common: int) -> Nest:
         a, b = first.step, second.step

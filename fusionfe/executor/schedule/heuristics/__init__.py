@@ -16,7 +16,11 @@ from fusionfe.executor.schedule.heuristics.invariant import in_fixed_order
 from fusionfe.executor.schedule.heuristics.matrix import Matrix
 from fusionfe.executor.schedule.heuristics.row_ops import row_ops
 from fusionfe.executor.schedule.heuristics.rows import persistent_rows, rows_and_columns, streaming_rows
-from fusionfe.executor.schedule.heuristics.transposes import transposed_rows, transposed_tiles
+from fusionfe.executor.schedule.heuristics.transposes import (
+    transposed_rows,
+    transposed_tiles,
+    with_whole_pairs,
+)
 from fusionfe.executor.schedule.moves import with_moves_as_bits
 from fusionfe.executor.schedule.online import with_online_softmax
 from fusionfe.executor.schedule.schedule import WARP, Infeasible, Schedule
@@ -77,10 +81,11 @@ def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     if nest.folds:
         yield from folds(nest)
         return
-    is_transposed = any(map(nest.is_transposed, nest.large))
+    stand_in = with_whole_pairs(nest) if nest.is_elementwise else nest
+    is_transposed = any(map(stand_in.is_transposed, stand_in.large))
     are_totals = all(r.over == set(nest.axes) for r in nest.reductions)
     if is_transposed and are_totals and deferrable(nest) == set(nest.reductions):
-        yield from transposed_tiles(nest)
+        yield from transposed_tiles(stand_in)
     if not nest.reductions:
         yield from elementwise(nest, options)
         return

@@ -10,8 +10,10 @@ from fusionfe.executor.schedule.heuristics.common import clamp, power_below, wid
 from fusionfe.executor.schedule.heuristics.matrix import Axes, Matrix, team_of
 from fusionfe.executor.schedule.schedule import ALL, WARP, Schedule, Staging
 from fusionfe.executor.schedule.space import heaviest
-from fusionfe.ir.index import Axis
+from fusionfe.ir.expr import Expr, Load
+from fusionfe.ir.index import Axis, at
 from fusionfe.ir.nest import Access, Nest, points, stride, traffic
+from fusionfe.ir.sizes import same
 from fusionfe.options import CompilerOptions
 
 _NARROWEST = 16  # points along each side of a tile; fewer do not repay it
@@ -26,6 +28,27 @@ def contiguous_along(nest: Nest) -> dict[Axis, list[Access]]:
             for axis in [axis for axis in nest.axes if stride(access, axis) == 1][:1]:
                 found.setdefault(axis, []).append(access)
     return found
+
+
+def with_whole_pairs(nest: Nest) -> Nest:
+    """A stand-in whose loads go on along an innermost pair, where the nest's each take one element of it.
+
+    Both parts of a complex product need both parts of an operand, which a thread reads as one contiguous run.
+    """
+    pairs = [axis for axis in nest.axes if same(axis.extent, 2)]
+
+    def whole(e: Expr) -> Expr:
+        if not isinstance(e, Load) or set(nest.axes) - e.axes != set(pairs):
+            return e
+        if not isinstance(e.offset.constant, int) or all(stride(e, axis) != 2 for axis in e.axes):
+            return e
+        return Load(e.dtype, e.buffer, e.offset - e.offset.constant % 2 + at(pairs[0]), e.mask)
+
+    return (
+        nest.rewritten(nest.axes, {}, whole)
+        if len(pairs) == 1 and any(whole(e) is not e for e in nest.loads)
+        else nest
+    )
 
 
 def _weight(accesses: Sequence[Access]) -> int:
@@ -60,7 +83,10 @@ def transposed_tiles(nest: Nest) -> Iterator[Schedule]:
         fastest, other = other, fastest
         order = _ordered(order, max(sides[fastest], key=traffic))
     swept = _run(max(sides[other], key=traffic), [axis for axis in order if axis is not fastest])
-    narrowest = min(points(swept), points([fastest]))
+    run = [fastest]
+    if same(fastest.extent, 2) and fastest in sides:  # Interleaved pairs go on along the next axis.
+        run = list(_run(max(sides[fastest], key=traffic), [axis for axis in order if axis not in swept]))
+    narrowest = min(points(swept), points(run))
     if narrowest < _NARROWEST:
         return
     matrix = Matrix(nest, tuple(axis for axis in order if axis not in swept), swept, columns=True)
