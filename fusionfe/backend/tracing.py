@@ -19,6 +19,7 @@ from fusionfe.backend.passes.rewrites import speed_up
 from fusionfe.backend.passes.updates import update_in_place
 from fusionfe.backend.workarounds.overlap import writes_overlap
 from fusionfe.backend.workarounds.pitfalls import Untraceable, tracked_aliases, written_inputs
+from fusionfe.backend.workarounds.saturation import saturate_mx_casts
 from fusionfe.backend.workarounds.saving import backward_buffers
 from fusionfe.backend.workarounds.substitutes import without_regions
 from fusionfe.fx.decompositions import decompositions
@@ -117,6 +118,7 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
         if kind == "forward":
             forward = half
         elif kind == "inference":
+            saturate_mx_casts(half.graph)
             speed_up(half.graph)
             if not settings.cuda_graphs:
                 drop_plain_masks(half.graph)

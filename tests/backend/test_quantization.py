@@ -110,6 +110,5 @@ def test_scaled_mm_gets_its_layouts_from_the_quantising_kernels(compiled, device
     with reports() as found:
         torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))
     assert [x.op for x in found[0].left_to_aten] == ["aten._scaled_mm"]
-    (definition,) = found[0].definitions
-    order = [0, 2, 1] if definition.program.inputs[1].types[0].rank == 0 else [0, 1, 2]
-    assert len(definition.explain([inputs[i] for i in order], target="h100").kernels) <= 3
+    (report,) = found[0].explain()
+    assert len(report.kernels) <= 3

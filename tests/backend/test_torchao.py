@@ -30,14 +30,21 @@ def test_mx_casts(compiled, device, dtype, mode):
     def cast(x):
         return to_mx(x, dtype, 32, ScaleCalculationMode[mode], is_swizzled_scales=mode == "RCEIL")
 
-    # Under tracing these modes leave out their clamp, since Inductor's cast saturates. Ours is eager's.
     x = spread(device)
     with reports() as found:
-        results = compiled(cast)(x)
-    torch.compiler.reset()
-    assert_same_bytes(results, torch.compile(cast, backend="eager")(x))
+        assert_same_bytes(compiled(cast)(x), cast(x))
     assert not found[0].left_to_aten
-    assert len(found[0].definitions[0].explain([x], target="h100").kernels) == 1
+    assert [len(report.kernels) for report in found[0].explain()] == [1]
+
+
+def test_mx_casts_still_leave_their_clamp_to_the_compiler(compiled):
+    """Once they do not, `workarounds/saturation.py` can go."""
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    x = torch.full((1, 32), 1.99)
+    assert (
+        torch.compile(lambda x: to_mx(x, torch.float8_e5m2, 32), backend="eager")(x)[1].float().isinf().all()
+    )
 
 
 def test_nvfp4_cast(compiled, device):

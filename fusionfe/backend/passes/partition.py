@@ -12,6 +12,7 @@ from fusionfe import torch_private
 from fusionfe.backend.passes.masks import drop_plain_masks
 from fusionfe.backend.passes.rewrites import CASTS, speed_up, widen_in_product
 from fusionfe.backend.workarounds.draws import RECOMPUTED, keep_draws, refuse_draws_in_subgraphs
+from fusionfe.backend.workarounds.saturation import saturate_mx_casts
 from fusionfe.backend.workarounds.saving import (
     Halves,
     check_gradients_are_only_read,
@@ -60,6 +61,7 @@ def partition(
         keep_draws(halves, lambda node: False)
         return halves.forward, halves.backward
     refuse_draws_in_subgraphs(joint)
+    saturate_mx_casts(graph)
     buffers = separate_backward_buffers(graph)
     for node in calls(graph, aten.native_batch_norm_backward.default):
         if node.args[7]:  # In training it does not read the running statistics.
