@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from .implementations import OURS, PEERS
 from .measure import Json
-from .workloads import MAIN, ORDERING, SECOND, THIRD
+from .workloads import MAIN, ORDERING, QUANTIZATION, SECOND, THIRD
 
 MEAN_OF_FLOOR = 0.85
 BEHIND_BEST_PEER = 1.03
 MEAN_SPEEDUP = 1.2
 CLIFF_RATIO, CLIFF_SLACK_US = 1.15, 1.0
 ORDERING_RATIO = 1.05
+QUANTIZATION_OF_FLOOR, QUANTIZATION_RATIO = 0.8, 1.05
 # The peers that the second set is judged against.
 CLIFF_PEERS = ("eager", "inductor")
 
@@ -26,10 +27,10 @@ class Verdict:
 
 
 def split(results: Json) -> list[list[Json]]:
-    """The cases of the main set, of the second, of the third and of the ordering set."""
+    """The cases of each set: main, second, third, ordering and quantization."""
     return [
         [c for c in results["cases"] if _set_of(c) == name]
-        for name in ("main", "second", "third", "ordering")
+        for name in ("main", "second", "third", "ordering", "quantization")
     ]
 
 
@@ -83,6 +84,8 @@ def behind_peer(case: Json) -> bool:
         return False
     if _set_of(case) == "ordering":
         return ours > best * ORDERING_RATIO + 1
+    if _set_of(case) == "quantization":
+        return ours > best * QUANTIZATION_RATIO
     return ours > (best * BEHIND_BEST_PEER if strict else best * CLIFF_RATIO + CLIFF_SLACK_US)
 
 
@@ -96,7 +99,7 @@ def _launches_too_often(case: Json) -> bool:
 
 
 def judge(results: Json) -> list[Verdict]:
-    main, second, third, ordering = split(results)
+    main, second, third, ordering, quantization = split(results)
     verdicts = []
     if main:
         mean = geometric_mean(of_floor(case, OURS) for case in main) or 0
@@ -134,6 +137,14 @@ def judge(results: Json) -> list[Verdict]:
     if ordering:
         criterion = f"ordering: none over {ORDERING_RATIO}x the faster of eager and Inductor + 1 us"
         verdicts.append(_each(criterion, ordering, len(ORDERING), CLIFF_PEERS, behind_peer))
+    if quantization:
+        mean, total = geometric_mean(of_floor(case, OURS) for case in quantization) or 0, len(QUANTIZATION)
+        criterion = f"quantization: geometric mean at least {QUANTIZATION_OF_FLOOR:.0%} of the floor"
+        cliff = f"quantization: none over {QUANTIZATION_RATIO}x Inductor"
+        verdicts += [
+            _verdict(criterion, quantization, total, (), mean < QUANTIZATION_OF_FLOOR, f"{mean:.1%}"),
+            _each(cliff, quantization, total, ["inductor"], behind_peer),
+        ]
     return verdicts
 
 

@@ -153,10 +153,14 @@ _PRODUCERS: dict[str, tuple[Function, Function]] = {
     "rms_norm": (lambda x, weight: [F.rms_norm(x, x.shape[1:], weight, 1e-6)], _with_vector),
     "layer_norm": (lambda x, weight: [F.layer_norm(x, x.shape[1:], weight, weight)], _with_vector),
     "add+rms_norm": (_add_and_norm, _two),
-    "swiglu": (lambda gate, up: [F.silu(gate) * up], _two),
+    "swiglu": (lambda gate, up: [F.silu(gate.float()) * up], _two),
     "bias+gelu": (lambda x, bias: [F.gelu(x + bias, approximate="tanh")], _with_vector),
     "relu^2": (lambda x: [x.relu().square()], _same),
 }
+
+
+class _Row(TorchFunction):
+    set = "quantization"
 
 
 def _row(producer: str, format: str, rows: int, columns: int, dtype: torch.dtype = torch.bfloat16) -> None:
@@ -174,7 +178,7 @@ def _row(producer: str, format: str, rows: int, columns: int, dtype: torch.dtype
     ]
     fields: dict[str, Any] = {"function": function, "make": make, "small": (128, 256), "dtype": dtype}
     title, flips = " ".join(filter(None, ["quant", *words])), _TIES * bool(producer)
-    QUANTIZATION.append(TorchFunction((rows, columns), title=title, flips=flips, **fields))
+    QUANTIZATION.append(_Row((rows, columns), title=title, flips=flips, **fields))
 
 
 _row("", "rows", 32768, 1536)
