@@ -76,7 +76,10 @@ CASES = {
     "channels-last group norm": (group_norm, lambda rows, n: [rand(rows, 9 * n, 2, 4).permute(0, 2, 3, 1)]),
     "scan": (scan, lambda rows, n: [rand(rows, 50 * n)]),
     "scan with the batch fastest": (recurrence, lambda rows, n: [rand(72 * n, rows).t()]),
-    "skinny product": (product, lambda rows, n: [rand(rows, 40 * n, dtype=BF16), rand(40 * n, 4 * n).t()]),
+    "skinny product": (
+        product,
+        lambda rows, n: [rand(rows, 40 * n, dtype=BF16), rand(40 * n, 3 + n // 2).t()],
+    ),
     "scatter": (scatter, lambda rows, n: [rand(rows, 10 * n)]),
 }
 
@@ -120,7 +123,9 @@ def test_rows_have_the_same_bits_in_batches_from_1_to_4096(case, kernel_device):
     fd = for_any_batch(define, inputs)
     counts = [1, 2, 7, 64, 131, 1000] if on_gpu else [1, 6, 37]
     assert differing_batches(fd, inputs, counts, INVARIANT) == []
-    fd.validate([part(inputs[0], 0, counts[-1]), *inputs[1:]], options=INVARIANT)
+    some = [part(inputs[0], 0, counts[-1]), *inputs[1:]]
+    got, want = fd.execute(some, options=INVARIANT), fd.execute(some, "reference")
+    torch.testing.assert_close(got, want, rtol=1e-2, atol=1e-3)
 
 
 def test_by_default_they_differ(kernel_device):
@@ -210,6 +215,14 @@ def test_the_main_set_has_schedules(card):
         fd, inputs = workload.fusion("meta")
         report = fd.explain(inputs, card, options=INVARIANT)
         assert not report.library_calls and not any(kernel.cooperative for kernel in report.kernels)
+
+
+def test_too_many_very_long_rows_are_refused():
+    x = torch.empty(4097, (1 << 20) + 8, device="meta")
+    fd = recorded(softmax, [x])
+    assert fd.explain([x[:4096]], options=INVARIANT).kernels and fd.explain([x], options=None).kernels
+    with pytest.raises(RuntimeError, match="at most 4,096 rows; split the batch"):
+        fd.explain([x], options=INVARIANT)
 
 
 def test_it_must_be_a_bool():

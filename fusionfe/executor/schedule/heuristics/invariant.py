@@ -1,9 +1,10 @@
-"""Schedules that keep to a fixed order, for batch invariance. Their numbers follow the other rules' ones."""
+"""Schedules that keep to a fixed order, for batch invariance. Their numbers come from the other rules."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from fusionfe.executor.runtime.interface import COUNTERS
 from fusionfe.executor.schedule.fixed_order import SCAN_COLUMNS, SCAN_LANES, FixedOrder
 from fusionfe.executor.schedule.geometry import MOST_THREADS
 from fusionfe.executor.schedule.heuristics.common import (
@@ -16,6 +17,7 @@ from fusionfe.executor.schedule.heuristics.common import (
 )
 from fusionfe.executor.schedule.heuristics.matrix import Matrix, power_above
 from fusionfe.executor.schedule.schedule import ALL, WARP, Infeasible, Schedule, Staging
+from fusionfe.executor.schedule.space import length
 from fusionfe.ir.nest import Nest
 from fusionfe.options import CompilerOptions
 
@@ -25,6 +27,11 @@ _REGISTER_BYTES = 128  # that a thread keeps between sweeps
 def in_fixed_order(nest: Nest, order: FixedOrder, options: CompilerOptions) -> Iterator[Schedule]:
     """Rows come last in any case, since they need least of the device."""
     kept = tuple(axis for axis in nest.order if axis not in order.axes)
+    if order.threads > MOST_THREADS and length(kept) > COUNTERS // 2:  # The blocks of each share a counter.
+        raise RuntimeError(
+            f"with batch_invariant, a reduction of over 2^20 elements can have at most {COUNTERS // 2:,} "
+            "rows; split the batch, which changes no result"
+        )
     layouts = (True, False) if nest.order[-1] in kept else (False,)
     for matrix in (Matrix(nest, kept, order.axes, columns) for columns in layouts):
         if order.is_scan:
