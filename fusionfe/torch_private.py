@@ -1009,18 +1009,31 @@ def loaded_artifacts(key: str) -> Path:
     return Path(AOTAutogradCache._get_tmp_dir_for_key(key))
 
 
-def min_cut_partition(joint: Any, inputs: Any, **options: Any) -> Any:
-    """Without torch's CSE, which merges some random ops, and saving bases instead of their views."""
-    from torch._functorch import config
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
+def min_cut_partition(
+    joint: Any, inputs: Any, fused: Sequence[Any] = (), cheap: Sequence[Any] = (), **options: Any
+) -> Any:
+    """Without torch's CSE, which merges some random ops, and saving bases instead of their views.
 
+    Beyond the ops on its own lists, it takes the `fused` for fusible, and may compute the `cheap` again.
+    """
+    from unittest.mock import patch
+
+    from torch._functorch import config, partitioners
+
+    ops = partitioners.get_default_op_list()
+    ops.fusible_ops.update(getattr(op, "overloadpacket", op) for op in (*fused, *cheap))
+    ops.recomputable_ops.update(getattr(op, "overloadpacket", op) for op in cheap)
     for node in joint.graph.find_nodes(op="placeholder"):
         size = node.meta.get("val")
         # Under the name that it had before it turned out equal to another, torch 2.16 does not pass it on.
         if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node._expr != size.node.expr:
             node.meta["val"] = size.node.shape_env.create_symintnode(size.node.expr, hint=size.node.hint)
-    with config.patch(cse=False, recompute_views=True):
-        return min_cut_rematerialization_partition(joint, inputs, **options)
+    with (
+        tracing_lock(),
+        config.patch(cse=False, recompute_views=True),
+        patch.object(partitioners, "get_default_op_list", lambda: ops),
+    ):
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
 
 
 def inputs_written_afterwards(joint: torch.fx.Graph) -> list[torch.fx.Node]:

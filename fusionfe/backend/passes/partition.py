@@ -20,9 +20,9 @@ from fusionfe.backend.workarounds.saving import (
 )
 from fusionfe.fx.editing import Before, calls, outputs, source, writes
 from fusionfe.fx.placement import fusion_device_type, unusable
-from fusionfe.fx.rules import norms, pooling
+from fusionfe.fx.rules import norms, pooling, rule_for
 from fusionfe.fx.seeds import draw_from_seed, is_uniform_draw
-from fusionfe.fx.traced import example, is_view, op_name, same, traced, unknown_symbols
+from fusionfe.fx.traced import example, is_random, is_view, op_name, same, traced, unknown_symbols
 
 aten = torch.ops.aten
 # For each norm: the op that repeats its last step, and the position of its weight, which the bias follows.
@@ -32,6 +32,7 @@ _NORMS = {
     aten.native_layer_norm.default: (norms.layer_normalized, 2),
     aten.native_group_norm.default: (norms.group_normalized, 1),
 }
+_CHEAP = [*(op for op, _ in _NORMS.values()), aten.cat.default, aten.constant_pad_nd.default]
 _MAX_POOLS = {
     aten.max_pool2d_with_indices.default: (2, aten.max_pool2d_with_indices_backward.default),
     aten.max_pool3d_with_indices.default: (3, aten.max_pool3d_with_indices_backward.default),
@@ -91,6 +92,7 @@ def partition(
     forward = _forward_nodes(graph, num_fwd_outputs)
     for node in fused(*_NORMS):
         _repeat_norm_in_backward(node, forward)
+    stand_ins = dict(filter(None, map(_let_norm_be_repeated, fused(*_NORMS))))
     for node in calls(graph, aten.eq.Tensor):
         _save_searched_values(node, forward)
     speed_up(graph)  # Last, as it merges nodes of the backward with their equals in the forward.
@@ -102,7 +104,10 @@ def partition(
         _free_the_larger_operand_first(first, second)
     written = [source(node.all_input_nodes[0]) for node in writes(graph)]
     written += [*torch_private.inputs_written_afterwards(graph), *buffers]
-    halves = Halves(joint, inputs, num_fwd_outputs, **options)
+    # The partitioner expects Inductor's decompositions, and takes any other op for a library call.
+    ruled = {node.target for node in graph.nodes if rule_for(node.target) and not is_random(node.target)}
+    halves = Halves(joint, inputs, num_fwd_outputs, fused=list(ruled), cheap=_CHEAP, **options)
+    _restore_norms(halves.forward.graph, stand_ins)
     keep_draws(halves, can_seed)
     if may_wait and not torch_private.traces_backward_again():
         drop_plain_masks(halves.forward.graph, halves.backward.graph, halves.save)
@@ -143,15 +148,47 @@ def _forward_nodes(graph: Graph, num_fwd_outputs: int) -> set[Node]:
     return forward
 
 
-def _repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
-    """An activation's backward gets the norm's result again from what the norm's backward reads anyway."""
+def _result_and_statistics(norm: Node) -> list[Node] | None:
+    """If the result follows from those statistics to the bit, unlike from ones in 16 bits, or none."""
     results = [_results(norm, position) for position in range(3)]
     if not all(results):
+        return None
+    found = [nodes[0] for nodes in results]
+    return (
+        None if any(traced(x).element_size() < 4 or same(traced(x).numel(), 0) for x in found[1:]) else found
+    )
+
+
+def _repeated(norm: Any, parts: list[Node], before: Node) -> Node:
+    (op, weight), (result, *statistics) = _NORMS[norm.target], parts
+    return Before(before).node(
+        op, (norm.args[0], *statistics, *norm.args[weight : weight + 2]), traced(result)
+    )
+
+
+def _let_norm_be_repeated(norm: Node) -> tuple[str, str] | None:
+    """Its result comes from a node that the partitioner may compute again. Gives the names of the two."""
+    if (parts := _result_and_statistics(norm)) is None or torch_private.is_in_backward(norm):
+        return None
+    for part in parts:
+        norm.append(part)
+    stand_in = _repeated(norm, parts, parts[0])
+    parts[0].replace_all_uses_with(stand_in)
+    return stand_in.name, norm.name
+
+
+def _restore_norms(forward: Graph, stand_ins: dict[str, str]) -> None:
+    nodes = {node.name: node for node in forward.nodes}
+    for stand_in, norm in stand_ins.items():
+        if (node := nodes.get(stand_in)) is not None:
+            node.target, node.args = operator.getitem, (nodes[norm], 0)
+
+
+def _repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
+    """An activation's backward gets the norm's result again from what the norm's backward reads anyway."""
+    if (parts := _result_and_statistics(norm)) is None:
         return
-    result, *statistics = (nodes[0] for nodes in results)
-    # With statistics rounded to 16 bits, or none, it would not be the same result.
-    if any(traced(x).element_size() < 4 or same(traced(x).numel(), 0) for x in statistics):
-        return
+    result = parts[0]
     readers = [(user, result) for user in result.users if user not in forward and _is_pointwise(user)]
     # ReLU's backward needs only the sign, which its input has too.
     views = [user for user in result.users if user.target is aten.relu.default]
@@ -162,9 +199,7 @@ def _repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
             elif user.target is aten.threshold_backward.default and user.args[1:] == (view, 0):
                 readers.append((user, view))
     if readers:
-        (op, weight), first = _NORMS[norm.target], min(user for user, _ in readers)
-        args = (norm.args[0], *statistics, *norm.args[weight : weight + 2])
-        repeated = Before(first).node(op, args, traced(result))
+        repeated = _repeated(norm, parts, min(user for user, _ in readers))
         for user, read in readers:
             user.replace_input_with(read, repeated)
 
