@@ -48,6 +48,7 @@ MODELS: dict[str, tuple[Callable[[bool], Task], float]] = {
     "gpt2_masked": (partial(training.gpt2, **_MASKED), 0.75),
     "llama_no_cache": (partial(training.llama, **_TRAINER), 0.87),
     "llama_masked": (partial(training.llama, **_MASKED), 0.87),
+    "linear_loss": (training.linear_loss, 1.0),
     "convnext_tiny": (partial(training.from_timm, "convnext_tiny", 64), 1.0),
     "efficientnet_b0": (partial(training.from_timm, "efficientnet_b0", 128), 1.0),
     "swin_tiny": (partial(training.from_timm, "swin_tiny_patch4_window7_224", 64, drop_path_rate=0.0), 1.0),
@@ -57,7 +58,7 @@ MODELS: dict[str, tuple[Callable[[bool], Task], float]] = {
     "moe": (training.moe, 1.0),
     "adamw": (training.adamw, 1.0),
 }
-SETS = {"main": list(MODELS)[:3], "trainers": list(MODELS)[3:7], "nine": list(MODELS)[7:]}
+SETS = {"main": list(MODELS)[:3], "trainers": list(MODELS)[3:7], "nine": list(MODELS)[8:]}
 
 
 def build(model: str, device: str, small: bool) -> Task:

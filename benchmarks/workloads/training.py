@@ -102,6 +102,18 @@ def mamba2(small: bool) -> Task:
     return _language(module, (2, 1024), small, use_cache=False)
 
 
+def linear_loss(small: bool) -> Task:
+    """A language model's last layer alone."""
+    tokens, width, classes = (16, 8, 100) if small else (8192, 2048, 128256)
+    hidden = nn.Parameter(torch.randn(tokens, width))
+    return Task(
+        nn.ParameterList([hidden, nn.Linear(width, classes, bias=False).weight]),
+        (torch.randint(classes, [tokens]),),
+        lambda module, labels: F.cross_entropy(F.linear(module[0], module[1]), labels),
+        _adamw(small),
+    )
+
+
 class _Residual(nn.Module):
     def __init__(self, given: int, made: int) -> None:
         super().__init__()

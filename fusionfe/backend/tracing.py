@@ -12,6 +12,7 @@ from fusionfe import torch_private
 from fusionfe.autodiff.autograd import with_full_backward
 from fusionfe.autodiff.replay import Forward, Replay
 from fusionfe.backend.cudagraphs import with_cuda_graphs
+from fusionfe.backend.passes.logits import chunk_logits, unroll_chunks
 from fusionfe.backend.passes.masks import drop_plain_masks
 from fusionfe.backend.passes.mutations import mutate_in_place
 from fusionfe.backend.passes.partition import partition
@@ -120,6 +121,7 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
         elif kind == "inference":
             saturate_mx_casts(half.graph)
             speed_up(half.graph)
+            chunk_logits(half.graph)
             if not settings.cuda_graphs:
                 drop_plain_masks(half.graph)
         if kind == "backward":  # Nothing says which of its inputs overlap.
@@ -127,6 +129,7 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
         else:
             mutate_in_place(half.graph, torch_private.results_on_inputs())
             update_in_place(half.graph, torch_private.results_on_inputs(), settings.strict)
+        unroll_chunks(half.graph)  # Last, as it adds up in place.
         flags = torch_private.written_inputs() if kind != "backward" else None
         # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
         if flags is not None and (len(flags) == count or not any(flags)):

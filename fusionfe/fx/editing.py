@@ -1,6 +1,6 @@
 """Helpers for rewriting a traced graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,16 @@ def source(node: Node, *skipped: Any) -> Node:
     while is_view(node.target) or node.target in skipped:
         node = node.all_input_nodes[0]
     return node
+
+
+def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """With the starts themselves."""
+    found, stack = set(), list(starts)
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += neighbours(node)
+    return found
 
 
 class Before:

@@ -278,7 +278,7 @@ def test_mask_that_is_an_argument_is_kept(device, compiled, check):
 
 def test_weight_gradient_is_widened_in_its_product(monkeypatch):
     """The product that stores float32 exists only on a GPU, so this looks at the graph without running it."""
-    monkeypatch.setattr(rewrites, "_has_widening_product", lambda device: True)
+    monkeypatch.setattr(rewrites, "has_widening_product", lambda device: True)
 
     def fn(grad, x):
         return (grad.t() @ x).t().t().float(), (x.t() @ grad).t().float()

@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from fusionfe import torch_private
 from fusionfe.fx import costs
 from fusionfe.fx.decompositions import decompositions
-from fusionfe.fx.editing import Before
+from fusionfe.fx.editing import Before, reachable
 from fusionfe.fx.rules import rule_for
 from fusionfe.fx.traced import SYMBOLIC, is_random, same, traced, unknown_symbols
 
@@ -110,13 +110,9 @@ def _may_pay(calls: list[_Call]) -> bool:
 def _test_first(calls: list[_Call]) -> Node | None:
     """A node that gives the mask's kind on the host, if the mask needs no library call."""
     mask, graph = calls[0].mask, calls[0].node.graph
-    needed, stack = set(), [mask]
-    while stack:
-        if (node := stack.pop()) not in needed and node.op != "placeholder":
-            if not _is_cheap(node):
-                return None
-            needed.add(node)
-            stack += node.all_input_nodes
+    needed = [x for x in reachable([mask], lambda node: node.all_input_nodes) if x.op != "placeholder"]
+    if not all(map(_is_cheap, needed)):
+        return None
     # The copies join the test's kernel, so the mask itself is stored no earlier than before.
     start = next(node for node in graph.nodes if node.op != "placeholder")
     copies: dict[Node, Node] = {}

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusionfe import torch_private
+from fusionfe.backend.passes.logits import chunk_logits
 from fusionfe.backend.passes.masks import drop_plain_masks
 from fusionfe.backend.passes.rewrites import CASTS, speed_up, widen_in_product
 from fusionfe.backend.workarounds.draws import RECOMPUTED, keep_draws, refuse_draws_in_subgraphs
@@ -95,7 +96,9 @@ def partition(
     stand_ins = dict(filter(None, map(_let_norm_be_repeated, fused(*_NORMS))))
     for node in calls(graph, aten.eq.Tensor):
         _save_searched_values(node, forward)
-    speed_up(graph)  # Last, as it merges nodes of the backward with their equals in the forward.
+    speed_up(graph)  # Late, as it merges nodes of the backward with their equals in the forward.
+    if not torch_private.traces_backward_again():
+        chunk_logits(graph)
     for gradient in dict.fromkeys(outputs(graph)[num_fwd_outputs:]):
         if gradient is not None and gradient.target in CASTS:
             widen_in_product(gradient)

@@ -69,7 +69,7 @@ def _align_product(node: Any) -> None:
         is_transposed = False
         if not rows and not columns:
             return x
-        while _is_transpose(x):
+        while is_transpose(x):
             x, is_transposed, rows, columns = x.args[0], not is_transposed, columns, rows
         x = edit.call(aten.constant_pad_nd.default, x, [0, columns, 0, rows])
         return edit.call(aten.t.default, x) if is_transposed else x
@@ -87,7 +87,7 @@ def _align_product(node: Any) -> None:
 def widen_in_product(cast: Any) -> None:
     """A weight's gradient under autocast: cuBLAS can store its float32 sums itself, which saves a pass."""
     chain = [cast.args[0]]
-    while _is_transpose(chain[-1]):
+    while is_transpose(chain[-1]):
         chain.append(chain[-1].args[0])
     product, wide = chain[-1], traced(cast)
     if product.target is not aten.mm.default or any(len(node.users) > 1 for node in chain):
@@ -95,7 +95,7 @@ def widen_in_product(cast: Any) -> None:
     narrow = traced(product)
     if wide.dtype != torch.float32 or narrow.element_size() != 2 or not narrow.is_floating_point():
         return
-    if wide.device != narrow.device or not _has_widening_product(wide.device):
+    if wide.device != narrow.device or not has_widening_product(wide.device):
         return
     if len(chain) % 2 and same_shape(wide.stride(), narrow.stride()):
         Before(cast).replace_with(Before(product).node(aten.mm.dtype, (*product.args, torch.float32), wide))
@@ -103,11 +103,11 @@ def widen_in_product(cast: Any) -> None:
             cast.graph.erase_node(node)
 
 
-def _has_widening_product(device: torch.device) -> bool:
+def has_widening_product(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _is_transpose(node: Any) -> bool:
+def is_transpose(node: Any) -> bool:
     return node.target is aten.t.default or (
         node.target is aten.permute.default and list(node.args[1]) == [1, 0]
     )

@@ -1,0 +1,143 @@
+"""A linear layer and its loss run in chunks, give eager's values, and store no whole matrix of logits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusionfe import torch_private
+from fusionfe.backend.passes import logits
+from fusionfe.backend.passes.logits import loop
+from tests.backend.scenarios import leaf, ramp, with_grads, without_emulator
+
+BATCH, LENGTH, WIDTH, CLASSES = 5, 14, 4, 67
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(torch_private, "may_cache_trace", lambda: False)  # Its key does not know of these.
+    for name in ("_LEAST_SAVING", "_LEAST_SAVING_FOR_A_FOURTH_PRODUCT"):
+        monkeypatch.setattr(logits, name, -(10**9))
+    monkeypatch.setattr(loop, "_FEWEST_ROWS", 16)
+    monkeypatch.setattr(loop, "_FEWEST_ELEMENTS", 1)
+
+
+def make(device, dtype=torch.float32):
+    labels = torch.randint(CLASSES, [BATCH, LENGTH], device=device)
+    labels[1, 3:] = -100
+    sizes = (BATCH, LENGTH, WIDTH), (CLASSES, WIDTH), (CLASSES,)
+    return *(leaf(*shape, device=device, dtype=dtype) for shape in sizes), labels
+
+
+def products(graphs):
+    return [sum("mm" in x.op for x in graph.left_to_aten) for graph in graphs]
+
+
+def entropy(z, y, **options):
+    return F.cross_entropy(z.flatten(0, 1), y.flatten(), **options)
+
+
+def weights(z):
+    return torch.arange(CLASSES, device=z.device) % 3 + 0.5
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.01, 0.01)
+
+
+# Each with the products in the forward and in the backward.
+AT_ONCE, AGAIN, WHOLE = [12, 0], [4, 12], [1, 2]
+LOSSES = {
+    "mean": (entropy, AT_ONCE),
+    "weighted_smooth_sum": (
+        lambda z, y: entropy(z, y, weight=weights(z), label_smoothing=0.1, reduction="sum"),
+        AT_ONCE,
+    ),
+    "capped_smooth": (lambda z, y: entropy(3 * torch.tanh(z / 3), y, label_smoothing=0.2), AT_ONCE),
+    "shifted": (lambda z, y: entropy(z[:, :-1].contiguous(), y[:, 1:]), [9, 0]),
+    "masked_by_hand": (lambda z, y: (entropy(z, y, reduction="none") * (y.flatten() % 2)).sum() / 7, AT_ONCE),
+    "with_z_loss": (lambda z, y: entropy(z, y) + 0.1 * z.logsumexp(-1).square().mean(), AT_ONCE),
+    "perplexity": (lambda z, y: (entropy(z, y) / 4).exp(), AT_ONCE),
+    "each_row": (lambda z, y: entropy(z, y, reduction="none"), AGAIN),
+    "clipped_gradient": (lambda z, y: entropy(Clipped.apply(z), y), AGAIN),
+    "rows_weigh_each_other": (lambda z, y: entropy(z, y, reduction="none").logsumexp(0), WHOLE),
+    "columns_too": (lambda z, y: entropy(z, y) + z.flatten(0, 1).logsumexp(0).mean(), WHOLE),
+    "logits_returned": (lambda z, y: z * entropy(z, y), WHOLE),
+}
+
+
+@without_emulator
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses(device, compiled, check, graphs, name):
+    loss, expected = LOSSES[name]
+
+    def fn(x, w, bias, y):
+        return loss(F.linear(x, w, bias), y)
+
+    def scaled(fn):
+        return with_grads(lambda *args: fn(*args) * -2.5)
+
+    check(scaled(compiled(fn)), scaled(fn), lambda: make(device))
+    assert products(graphs) == expected
+
+
+@without_emulator
+def test_nothing_as_large_as_the_logits_is_made(device, compiled):
+    def fn(x, w, bias, y):
+        return entropy(F.linear(x, w, bias), y)
+
+    sizes = []
+
+    def watch(op, args, kwargs):
+        result = op(*args, **kwargs)
+        sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+    for run in (with_grads(compiled(fn)), torch.no_grad()(compiled(fn))):
+        args = make(device)
+        torch.testing.assert_close(run(*args), with_grads(fn)(*args) if not sizes else fn(*args))
+        with torch_private.intercepting_ops(watch):
+            run(*args)
+    assert max(sizes) == 18 * CLASSES
+
+
+@without_emulator
+def test_repeated_and_second_backward(device, compiled, check):
+    def fn(x, w, bias, y):
+        return entropy(F.linear(x.tanh(), w, bias), y)
+
+    def penalised(fn):
+        def run(*args):
+            loss = fn(*args)
+            twice = [torch.autograd.grad(loss * n, args[1], retain_graph=True)[0] for n in (2, 3)]
+            (slope,) = torch.autograd.grad(loss, args[0], create_graph=True)
+            return *twice, *torch.autograd.grad((slope * ramp(slope)).sum(), args[:3])
+
+        return run
+
+    check(penalised(compiled(fn)), penalised(fn), lambda: make(device))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_errors_are_within_twice_eagers(device, backend, compiled, graphs, dtype):
+    """In float16 the gradients of the logits underflow without the loss's scale, so they wait for it."""
+    if backend == "emulator" and dtype == torch.float16:
+        pytest.skip("the same kernels")
+
+    def fn(x, w, bias, y):
+        return entropy(F.linear(x, w, bias).float(), y)
+
+    def gradients(fn, *args):
+        return torch.autograd.grad(fn(*args) * 300, args[:3])
+
+    *args, y = make(device, dtype)
+    exact, run = gradients(fn, *(x.detach().double().requires_grad_() for x in args), y), compiled(fn)
+    for _ in range(3):  # Later calls take other ways.
+        for got, eagers, want in zip(gradients(run, *args, y), gradients(fn, *args, y), exact):
+            assert (got - want).norm() <= 2 * (eagers - want).norm()
+    assert products(graphs) == (AT_ONCE if dtype == torch.bfloat16 else AGAIN)
