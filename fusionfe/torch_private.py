@@ -1009,31 +1009,55 @@ def loaded_artifacts(key: str) -> Path:
     return Path(AOTAutogradCache._get_tmp_dir_for_key(key))
 
 
-def min_cut_partition(
-    joint: Any, inputs: Any, fused: Sequence[Any] = (), cheap: Sequence[Any] = (), **options: Any
-) -> Any:
-    """Without torch's CSE, which merges some random ops, and saving bases instead of their views.
+@contextmanager
+def telling_partitioner(
+    fused: Sequence[Any],
+    cheap: Sequence[Any],
+    is_move: Callable[[torch.fx.Node], bool],
+    is_free: Callable[[torch.fx.Node], bool],
+) -> Iterator[None]:
+    """Beyond the ops on its own lists, it takes the `fused` for fusible, and may compute the `cheap` again.
 
-    Beyond the ops on its own lists, it takes the `fused` for fusible, and may compute the `cheap` again.
+    It prices a saved tensor 10% higher for each node between it and the backward; moves then do not count.
+    None of its heuristics keeps it from computing a free node again.
     """
     from unittest.mock import patch
 
-    from torch._functorch import config, partitioners
+    from torch._functorch import partitioners
+    from torch.utils._ordered_set import OrderedSet
 
-    ops = partitioners.get_default_op_list()
+    ops, solve = partitioners.get_default_op_list(), partitioners.solve_min_cut
     ops.fusible_ops.update(getattr(op, "overloadpacket", op) for op in (*fused, *cheap))
     ops.recomputable_ops.update(getattr(op, "overloadpacket", op) for op in cheap)
+
+    def solve_as_told(graph: Any, info: Any, options: Any, dont_ban: Any = None, **others: Any) -> Any:
+        for node in filter(info.is_required_fw, reversed(graph.nodes)):
+            distances = (user.dist_from_bw + (not is_move(user)) for user in node.users)
+            node.dist_from_bw = min(distances, default=node.dist_from_bw)
+        return solve(
+            graph, info, options, OrderedSet([*(dont_ban or ()), *filter(is_free, graph.nodes)]), **others
+        )
+
+    with (
+        tracing_lock(),
+        patch.object(partitioners, "get_default_op_list", lambda: ops),
+        patch.object(partitioners, "solve_min_cut", solve_as_told),
+    ):
+        yield
+
+
+def min_cut_partition(joint: Any, inputs: Any, **options: Any) -> Any:
+    """Without torch's CSE, which merges some random ops, and saving bases instead of their views."""
+    from torch._functorch import config
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
     for node in joint.graph.find_nodes(op="placeholder"):
         size = node.meta.get("val")
         # Under the name that it had before it turned out equal to another, torch 2.16 does not pass it on.
         if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node._expr != size.node.expr:
             node.meta["val"] = size.node.shape_env.create_symintnode(size.node.expr, hint=size.node.hint)
-    with (
-        tracing_lock(),
-        config.patch(cse=False, recompute_views=True),
-        patch.object(partitioners, "get_default_op_list", lambda: ops),
-    ):
-        return partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
+    with config.patch(cse=False, recompute_views=True):
+        return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
 def inputs_written_afterwards(joint: torch.fx.Graph) -> list[torch.fx.Node]:

@@ -1,5 +1,6 @@
 """Helpers for rewriting a traced graph."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,11 @@ def writes(graph: Graph) -> list[Node]:
 
 def outputs(graph: Graph) -> Any:
     return graph.find_nodes(op="output")[0].args[0]
+
+
+def picks(node: Node, position: int) -> list[Node]:
+    """The nodes that stand for one of its several results."""
+    return [user for user in node.users if user.target is operator.getitem and user.args[1] == position]
 
 
 def source(node: Node, *skipped: Any) -> Node:

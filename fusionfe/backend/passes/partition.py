@@ -1,7 +1,6 @@
 """Splits a joint graph into forward and backward, after rewrites that make the backward read less."""
 
 import itertools
-import operator
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusionfe import torch_private
+from fusionfe.backend.passes import recomputation
 from fusionfe.backend.passes.logits import chunk_logits
 from fusionfe.backend.passes.masks import drop_plain_masks
 from fusionfe.backend.passes.rewrites import CASTS, speed_up, widen_in_product
@@ -19,21 +19,13 @@ from fusionfe.backend.workarounds.saving import (
     check_gradients_are_only_read,
     separate_backward_buffers,
 )
-from fusionfe.fx.editing import Before, calls, outputs, source, writes
+from fusionfe.fx.editing import Before, calls, outputs, picks, source, writes
 from fusionfe.fx.placement import fusion_device_type, unusable
-from fusionfe.fx.rules import norms, pooling, rule_for
+from fusionfe.fx.rules import pooling
 from fusionfe.fx.seeds import draw_from_seed, is_uniform_draw
-from fusionfe.fx.traced import example, is_random, is_view, op_name, same, traced, unknown_symbols
+from fusionfe.fx.traced import example, is_view, op_name, traced, unknown_symbols
 
 aten = torch.ops.aten
-# For each norm: the op that repeats its last step, and the position of its weight, which the bias follows.
-_NORMS = {
-    aten._native_batch_norm_legit_functional.default: (norms.batch_normalized, 1),
-    aten._native_batch_norm_legit.no_stats: (norms.batch_normalized, 1),
-    aten.native_layer_norm.default: (norms.layer_normalized, 2),
-    aten.native_group_norm.default: (norms.group_normalized, 1),
-}
-_CHEAP = [*(op for op, _ in _NORMS.values()), aten.cat.default, aten.constant_pad_nd.default]
 _MAX_POOLS = {
     aten.max_pool2d_with_indices.default: (2, aten.max_pool2d_with_indices_backward.default),
     aten.max_pool3d_with_indices.default: (3, aten.max_pool3d_with_indices_backward.default),
@@ -91,9 +83,9 @@ def partition(
         if node.meta.get("recompute") in RECOMPUTED and can_seed(node):
             draw_from_seed(node).meta["recompute"] = CheckpointPolicy.MUST_SAVE
     forward = _forward_nodes(graph, num_fwd_outputs)
-    for node in fused(*_NORMS):
-        _repeat_norm_in_backward(node, forward)
-    stand_ins = dict(filter(None, map(_let_norm_be_repeated, fused(*_NORMS))))
+    for node in fused(*recomputation.NORMS):
+        recomputation.repeat_norm_in_backward(node, forward)
+    stand_ins = dict(filter(None, map(recomputation.let_norm_be_repeated, fused(*recomputation.NORMS))))
     for node in calls(graph, aten.eq.Tensor):
         _save_searched_values(node, forward)
     speed_up(graph)  # Late, as it merges nodes of the backward with their equals in the forward.
@@ -107,10 +99,9 @@ def partition(
         _free_the_larger_operand_first(first, second)
     written = [source(node.all_input_nodes[0]) for node in writes(graph)]
     written += [*torch_private.inputs_written_afterwards(graph), *buffers]
-    # The partitioner expects Inductor's decompositions, and takes any other op for a library call.
-    ruled = {node.target for node in graph.nodes if rule_for(node.target) and not is_random(node.target)}
-    halves = Halves(joint, inputs, num_fwd_outputs, fused=list(ruled), cheap=_CHEAP, **options)
-    _restore_norms(halves.forward.graph, stand_ins)
+    with recomputation.as_we_fuse(graph):
+        halves = Halves(joint, inputs, num_fwd_outputs, **options)
+    recomputation.restore_norms(halves.forward.graph, stand_ins)
     keep_draws(halves, can_seed)
     if may_wait and not torch_private.traces_backward_again():
         drop_plain_masks(halves.forward.graph, halves.backward.graph, halves.save)
@@ -120,14 +111,10 @@ def partition(
     return halves.forward, halves.backward
 
 
-def _results(node: Node, position: int) -> list[Node]:
-    return [user for user in node.users if user.target is operator.getitem and user.args[1] == position]
-
-
 def _save_pool_offsets(node: Any) -> None:
     """Saves one byte for each window, instead of an int64 index and the whole input."""
     (rank, backward), (x, *settings) = _MAX_POOLS[node.target], node.args
-    users: list[Any] = [user for indices in _results(node, 1) for user in indices.users]
+    users: list[Any] = [user for indices in picks(node, 1) for user in indices.users]
     if not users or any(user.target is not backward for user in users):
         return
     if pooling.unfusable_window(rank, traced(x), *settings):
@@ -135,7 +122,7 @@ def _save_pool_offsets(node: Any) -> None:
     sizes, (values, indices) = Before(node).sizes(x), traced(node)
     node.target, node.args = pooling.max_pool_with_offsets, (rank, x, *settings)
     node.meta["val"] = values, indices.to(torch.int8)
-    for result in _results(node, 1):
+    for result in picks(node, 1):
         result.meta["val"] = traced(node)[1]
     for user in users:
         user.target = pooling.max_pool_backward_from_offsets
@@ -149,62 +136,6 @@ def _forward_nodes(graph: Graph, num_fwd_outputs: int) -> set[Node]:
         if node in forward or is_write:
             forward.update([node, *node.all_input_nodes])
     return forward
-
-
-def _result_and_statistics(norm: Node) -> list[Node] | None:
-    """If the result follows from those statistics to the bit, unlike from ones in 16 bits, or none."""
-    results = [_results(norm, position) for position in range(3)]
-    if not all(results):
-        return None
-    found = [nodes[0] for nodes in results]
-    return (
-        None if any(traced(x).element_size() < 4 or same(traced(x).numel(), 0) for x in found[1:]) else found
-    )
-
-
-def _repeated(norm: Any, parts: list[Node], before: Node) -> Node:
-    (op, weight), (result, *statistics) = _NORMS[norm.target], parts
-    return Before(before).node(
-        op, (norm.args[0], *statistics, *norm.args[weight : weight + 2]), traced(result)
-    )
-
-
-def _let_norm_be_repeated(norm: Node) -> tuple[str, str] | None:
-    """Its result comes from a node that the partitioner may compute again. Gives the names of the two."""
-    if (parts := _result_and_statistics(norm)) is None or torch_private.is_in_backward(norm):
-        return None
-    for part in parts:
-        norm.append(part)
-    stand_in = _repeated(norm, parts, parts[0])
-    parts[0].replace_all_uses_with(stand_in)
-    return stand_in.name, norm.name
-
-
-def _restore_norms(forward: Graph, stand_ins: dict[str, str]) -> None:
-    nodes = {node.name: node for node in forward.nodes}
-    for stand_in, norm in stand_ins.items():
-        if (node := nodes.get(stand_in)) is not None:
-            node.target, node.args = operator.getitem, (nodes[norm], 0)
-
-
-def _repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
-    """An activation's backward gets the norm's result again from what the norm's backward reads anyway."""
-    if (parts := _result_and_statistics(norm)) is None:
-        return
-    result = parts[0]
-    readers = [(user, result) for user in result.users if user not in forward and _is_pointwise(user)]
-    # ReLU's backward needs only the sign, which its input has too.
-    views = [user for user in result.users if user.target is aten.relu.default]
-    for view in views:
-        for user in view.users:
-            if user.target is aten.alias.default:
-                views.append(user)
-            elif user.target is aten.threshold_backward.default and user.args[1:] == (view, 0):
-                readers.append((user, view))
-    if readers:
-        repeated = _repeated(norm, parts, min(user for user, _ in readers))
-        for user, read in readers:
-            user.replace_input_with(read, repeated)
 
 
 def _save_searched_values(comparison: Node, forward: set[Node]) -> None:
@@ -239,7 +170,3 @@ def _free_the_larger_operand_first(first: Node, second: Node) -> None:
     if all(is_view(node.target) for node in moved[1:]):
         for node in sorted(set(moved)):
             first.prepend(node)
-
-
-def _is_pointwise(node: Node) -> bool:
-    return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())

@@ -1,0 +1,103 @@
+"""Lets the backward compute again what our kernels get for next to nothing, so that less is saved."""
+
+import operator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fusionfe import torch_private
+from fusionfe.backend.passes.rewrites import CASTS
+from fusionfe.fx.editing import Before, picks
+from fusionfe.fx.rules import norms, rule_for
+from fusionfe.fx.traced import is_random, is_view, same, traced
+
+aten = torch.ops.aten
+# For each norm: the op that repeats its last step, and the position of its weight, which the bias follows.
+NORMS = {
+    aten._native_batch_norm_legit_functional.default: (norms.batch_normalized, 1),
+    aten._native_batch_norm_legit.no_stats: (norms.batch_normalized, 1),
+    aten.native_layer_norm.default: (norms.layer_normalized, 2),
+    aten.native_group_norm.default: (norms.group_normalized, 1),
+}
+_CHEAP = [*(op for op, _ in NORMS.values()), aten.cat.default, aten.constant_pad_nd.default]
+
+
+def as_we_fuse(graph: Graph) -> AbstractContextManager[None]:
+    """The partitioner expects Inductor's decompositions, and takes any other op for a library call."""
+    ruled = {node.target for node in graph.nodes if rule_for(node.target) and not is_random(node.target)}
+
+    def is_free(node: Node) -> bool:
+        """A cast to a wider dtype, which its readers do as they load."""
+        if node.target not in CASTS or "recompute" in node.meta:
+            return False
+        given, made = traced(node.all_input_nodes[0]), traced(node)
+        is_wider = given.element_size() < made.element_size() and given.device == made.device
+        return is_wider and all(user.target in ruled and not is_view(user.target) for user in node.users)
+
+    return torch_private.telling_partitioner(list(ruled), _CHEAP, _is_move, is_free)
+
+
+def _is_move(node: Node) -> bool:
+    return is_view(node.target) or node.target in (*CASTS, aten.clone.default)
+
+
+def _result_and_statistics(norm: Node) -> list[Node] | None:
+    """If the result follows from those statistics to the bit, unlike from ones in 16 bits, or none."""
+    results = [picks(norm, position) for position in range(3)]
+    if not all(results):
+        return None
+    found = [nodes[0] for nodes in results]
+    return (
+        None if any(traced(x).element_size() < 4 or same(traced(x).numel(), 0) for x in found[1:]) else found
+    )
+
+
+def _repeated(norm: Any, parts: list[Node], before: Node) -> Node:
+    (op, weight), (result, *statistics) = NORMS[norm.target], parts
+    return Before(before).node(
+        op, (norm.args[0], *statistics, *norm.args[weight : weight + 2]), traced(result)
+    )
+
+
+def let_norm_be_repeated(norm: Node) -> tuple[str, str] | None:
+    """Its result comes from a node that the partitioner may compute again. Gives the names of the two."""
+    if (parts := _result_and_statistics(norm)) is None or torch_private.is_in_backward(norm):
+        return None
+    for part in parts:
+        norm.append(part)
+    stand_in = _repeated(norm, parts, parts[0])
+    parts[0].replace_all_uses_with(stand_in)
+    return stand_in.name, norm.name
+
+
+def restore_norms(forward: Graph, stand_ins: dict[str, str]) -> None:
+    nodes = {node.name: node for node in forward.nodes}
+    for stand_in, norm in stand_ins.items():
+        if (node := nodes.get(stand_in)) is not None:
+            node.target, node.args = operator.getitem, (nodes[norm], 0)
+
+
+def repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
+    """An activation's backward gets the norm's result again from what the norm's backward reads anyway."""
+    if (parts := _result_and_statistics(norm)) is None:
+        return
+    result = parts[0]
+    readers = [(user, result) for user in result.users if user not in forward and _is_pointwise(user)]
+    # ReLU's backward needs only the sign, which its input has too.
+    views = [user for user in result.users if user.target is aten.relu.default]
+    for view in views:
+        for user in view.users:
+            if user.target is aten.alias.default:
+                views.append(user)
+            elif user.target is aten.threshold_backward.default and user.args[1:] == (view, 0):
+                readers.append((user, view))
+    if readers:
+        repeated = _repeated(norm, parts, min(user for user, _ in readers))
+        for user, read in readers:
+            user.replace_input_with(read, repeated)
+
+
+def _is_pointwise(node: Node) -> bool:
+    return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
