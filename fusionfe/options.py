@@ -55,7 +55,7 @@ class CompilerOptions(Options):
     launch_bytes: int = 8 << 20  # A launch costs about as much time as moving this.
     shortest_row: int = 16  # that is reduced on its own on the way to a total over many rows
     fewest_horizontal: int = 3  # Nests that share a launch are not compiled in parallel, nor reused.
-    smallest_donation: int = 256 << 20  # bytes; less does not repay the host's time
+    smallest_donation: int = 64 << 20  # bytes; the kernel then outlasts the host's check
     literal_shapes: int = 3  # So many shapes of a program get kernels with literal sizes.
     int_limit: int = 2**31 - 2**27  # Indices from here on have 64 bits. Idle threads count past the end.
     # CUDA's limits for one launch. Before version 12.1, parameters had 4096 bytes.

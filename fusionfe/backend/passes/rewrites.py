@@ -71,8 +71,14 @@ def _align_product(node: Any) -> None:
             return x
         while is_transpose(x):
             x, is_transposed, rows, columns = x.args[0], not is_transposed, columns, rows
-        x = edit.call(aten.constant_pad_nd.default, x, [0, columns, 0, rows])
-        return edit.call(aten.t.default, x) if is_transposed else x
+        copy = edit.call(aten.constant_pad_nd.default, x, [0, columns, 0, rows])
+        # A bias's gradient reads the copy too, or whatever `x` is made from would have to outlive it.
+        for total in list(x.users) if not rows else ():
+            if total.target is aten.sum.dim_IntList and total > copy:
+                total.update_arg(
+                    0, Before(total).call(aten.slice.Tensor, copy, 1, 0, int(traced(x).shape[1]))
+                )
+        return edit.call(aten.t.default, copy) if is_transposed else copy
 
     bias = [edit.call(aten.constant_pad_nd.default, x, [0, more_n]) if more_n else x for x in bias]
     product = edit.call(node.target, *bias, padded(a, more_m, more_k), padded(b, more_k, more_n))
