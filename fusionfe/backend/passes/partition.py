@@ -85,10 +85,11 @@ def partition(
     forward = _forward_nodes(graph, num_fwd_outputs)
     for node in fused(*recomputation.NORMS):
         recomputation.repeat_norm_in_backward(node, forward)
-    stand_ins = dict(filter(None, map(recomputation.let_norm_be_repeated, fused(*recomputation.NORMS))))
     for node in calls(graph, aten.eq.Tensor):
         _save_searched_values(node, forward)
     speed_up(graph)  # Late, as it merges nodes of the backward with their equals in the forward.
+    for node in fused(*recomputation.NORMS):
+        recomputation.let_norm_be_repeated(node)
     if not torch_private.traces_backward_again():
         chunk_logits(graph)
     for gradient in dict.fromkeys(outputs(graph)[num_fwd_outputs:]):
@@ -101,7 +102,7 @@ def partition(
     written += [*torch_private.inputs_written_afterwards(graph), *buffers]
     with recomputation.as_we_fuse(graph):
         halves = Halves(joint, inputs, num_fwd_outputs, **options)
-    recomputation.restore_norms(halves.forward.graph, stand_ins)
+    recomputation.restore_norms(halves.forward.graph)
     keep_draws(halves, can_seed)
     if may_wait and not torch_private.traces_backward_again():
         drop_plain_masks(halves.forward.graph, halves.backward.graph, halves.save)

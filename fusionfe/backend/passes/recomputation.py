@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from fusionfe import torch_private
 from fusionfe.backend.passes.rewrites import CASTS
-from fusionfe.fx.editing import Before, picks
+from fusionfe.fx.editing import Before, calls, picks
 from fusionfe.fx.rules import norms, rule_for
 from fusionfe.fx.traced import is_random, is_view, same, traced
 
@@ -61,22 +61,19 @@ def _repeated(norm: Any, parts: list[Node], before: Node) -> Node:
     )
 
 
-def let_norm_be_repeated(norm: Node) -> tuple[str, str] | None:
-    """Its result comes from a node that the partitioner may compute again. Gives the names of the two."""
-    if (parts := _result_and_statistics(norm)) is None or torch_private.is_in_backward(norm):
-        return None
-    for part in parts:
-        norm.append(part)
-    stand_in = _repeated(norm, parts, parts[0])
-    parts[0].replace_all_uses_with(stand_in)
-    return stand_in.name, norm.name
+def let_norm_be_repeated(norm: Node) -> None:
+    """Its result comes from a node that the partitioner may compute again."""
+    if (parts := _result_and_statistics(norm)) is not None and not torch_private.is_in_backward(norm):
+        for part in parts:
+            norm.append(part)
+        parts[0].replace_all_uses_with(_repeated(norm, parts, parts[0]))
 
 
-def restore_norms(forward: Graph, stand_ins: dict[str, str]) -> None:
-    nodes = {node.name: node for node in forward.nodes}
-    for stand_in, norm in stand_ins.items():
-        if (node := nodes.get(stand_in)) is not None:
-            node.target, node.args = operator.getitem, (nodes[norm], 0)
+def restore_norms(forward: Graph) -> None:
+    """The forward takes each result from the norm itself again."""
+    for node in list(calls(forward, *dict.fromkeys(op for op, _ in NORMS.values()))):
+        mean: Any = node.args[1]
+        node.target, node.args = operator.getitem, (mean.args[0], 0)
 
 
 def repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
