@@ -42,4 +42,5 @@ def allows(node: Node, dtype: torch.dtype) -> bool:
         return dtype in _PLAIN
     name = op_name(node)
     accumulates = name.endswith("index_put") and any(node.args[3:])
-    return is_view(node.target) or (name in _OPS[dtype] and (dtype.is_complex or not accumulates))
+    takes_any = is_view(node.target) or name.startswith("fusionfe.")  # A definition has checked its own.
+    return takes_any or (name in _OPS[dtype] and (dtype.is_complex or not accumulates))

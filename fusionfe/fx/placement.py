@@ -8,6 +8,7 @@ each user works them out again, so only tensors that own their storage cross a c
 import enum
 import operator
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,6 +93,9 @@ class Placement:
         # A view can be made later than it was traced only if its base keeps its shape until then.
         self._views_can_wait = not any(_has_tag(node, torch.Tag.inplace_view) for node in nodes)
         self._writes_only_inputs = all(n.all_input_nodes[0].op == "placeholder" for n in nodes if is_write(n))
+        self._written = {
+            view for node in nodes if is_write(node) for view in _views_behind(node.all_input_nodes[0])
+        }
         for node in nodes:
             self._assign(node, *self._choose(node))
         self.steps = self._cut()
@@ -147,8 +151,8 @@ class Placement:
         if reason := unusable(node, self._device_type):
             return Place.OUTSIDE, reason
         if is_write(node):
-            if self._is_reinterpreted(node.all_input_nodes[0]) or traced(node).is_conj():
-                return Place.OUTSIDE, "it writes through a conjugate view, or one of another dtype"
+            if traced(node).is_conj():
+                return Place.OUTSIDE, "it writes through a conjugate view"
             return Place.WRITE, None
         if is_random(node.target) and not self._fuse_random:
             return Place.OUTSIDE, "eager's random values were asked for"
@@ -168,21 +172,16 @@ class Placement:
         if not self._views_can_wait or unusable(node, self._device_type):
             return False
         source = node.all_input_nodes[0]
-        if reinterprets(node) and traced(self.owner(source)).is_conj():
-            return False  # A definition gets that tensor's values, and not its bits.
+        # A definition cannot write through such a view, and gets a conjugate input's values but not its bits.
+        if reinterprets(node) and (node in self._written or traced(self.owner(source)).is_conj()):
+            return False
         if op_name(node) not in BY_STRIDES:
             return rule_for(node.target) is not None
         # The strides of a given tensor are best left to a real view, which costs nothing either.
         base = self.owner(source)
         inside = self.places[base] in _INSIDE and self._writes_only_inputs
-        return inside and not self._is_reinterpreted(source) and lies_within(traced(base), traced(node))
-
-    def _is_reinterpreted(self, node: Node) -> bool:
-        while self.places[node] is Place.VIEW:
-            if reinterprets(node):
-                return True
-            node = node.all_input_nodes[0]
-        return False
+        is_plain = not any(map(reinterprets, _views_behind(source)))
+        return inside and is_plain and lies_within(traced(base), traced(node))
 
     def _cut(self) -> list[Node | Region]:
         steps: list[Node | Region] = []
@@ -288,6 +287,17 @@ def _obstacle_in_sizes(node: Node, results: list[torch.Tensor], operands: list[A
 
 def is_write(node: Node) -> bool:
     return op_name(node) in _WRITES
+
+
+def _views_behind(node: Node) -> Iterator[Node]:
+    """From the node, if it is a view, back to the tensor that owns the storage."""
+    while (
+        node.target is operator.getitem
+        or is_view(node.target)
+        or ((rule := rule_for(node.target)) is not None and rule.is_view)
+    ):
+        yield node
+        node = node.all_input_nodes[0]
 
 
 def has_effects(node: Node) -> bool:

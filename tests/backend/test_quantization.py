@@ -98,6 +98,21 @@ def test_views_of_another_dtype_share_memory(compiled, device):
         assert got[0].data_ptr() == x.data_ptr()
 
 
+@pytest.mark.parametrize("seen_as", [E4M3, torch.uint8], ids=str)
+def test_an_fp8_cache_is_updated_in_place(compiled, device, seen_as):
+    def update(cache, x, index):
+        cache.view(seen_as)[index] = x.to(E4M3).view(seen_as)
+
+    cache, x = torch.zeros(512, 32, device=device).to(E4M3), torch.randn(2, 32, device=device)
+    twin, index = cache.clone(), torch.tensor([7, 3], device=device)
+    with reports() as found:
+        compiled(update)(cache, x, index)
+    update(twin, x, index)
+    assert torch.equal(as_bytes(cache), as_bytes(twin))
+    assert not found[0].left_to_aten
+    assert not any("512" in report.stages["loop nests"].split(":")[0] for report in found[0].explain())
+
+
 def test_scaled_mm_gets_its_layouts_from_the_quantising_kernels(compiled, device):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("the GPU lacks fp8")

@@ -71,7 +71,11 @@ def test_op_reference_is_current():
     assert MANUAL.read_text("utf-8").partition(MARK)[2] == op_reference()
 
 
-@pytest.mark.parametrize("page", [MANUAL, MANUAL.with_name("definitions-in-torch.md")], ids=["dsl", "torch"])
+@pytest.mark.parametrize(
+    "page",
+    [MANUAL, *map(MANUAL.with_name, ("definitions-in-torch.md", "quantization.md"))],
+    ids=["dsl", "torch", "quantization"],
+)
 def test_code_runs(page, device):
     with torch.device(device):
         exec(code_of(page), {"__name__": __name__})

@@ -154,7 +154,7 @@ def test_mxfp8(device):
 def test_nvfp4_reads_its_input_once(swizzle):
     x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
     (kernel,) = quantizer(x, swizzle_block_scales=swizzle).explain([x], target="h100").kernels
-    assert compile_cubin(kernel.source, 90).spilled_bytes == 0
+    assert compile_cubin(kernel.source, 80).spilled_bytes == 0
     assert "cvt.rn.satfinite.e2m1x2.f32" in compile_ptx(kernel.source, 100)
     assert compile_cubin(kernel.source, 100).spilled_bytes == 0
 

@@ -38,6 +38,11 @@ template <class T> DEV bool is_finite(T x) { return fabs(x) < T(INF_F); }
 template <class T> DEV bool sign_bit(T x) { return copysign(T(1), x) < 0; }
 template <class T> DEV T reciprocal(T x) { return T(1) / x; }
 template <class T> DEV T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+// The steps of a division without its branch. A quarter of the divisor has a normal reciprocal, or is infinite.
+template <> DEV float sigmoid(float x) {
+  const float quarter = fmaf(exp(-x), 0.25f, 0.25f), r = rcp_approx(quarter);
+  return fmaf(r, limit_magnitude(fmaf(-quarter, r, 1.0f), 1.0f), r) * 0.25f;
+}
 template <class T> DEV T silu(T x) { return x / (T(1) + exp(-x)); }
 
 // Exact at both ends.
