@@ -646,6 +646,13 @@ def data_dependence_errors() -> tuple[type[Exception], ...]:
     return DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode
 
 
+def errors_that_dynamo_skips() -> tuple[type[Exception], ...]:
+    """If a backend raises one of these, the frame runs in eager with only a line in the log."""
+    from torch._dynamo.exc import exceptions_allowed_to_be_fallback
+
+    return exceptions_allowed_to_be_fallback
+
+
 def op_without_fake_kernel(error: BaseException) -> Any:
     from torch._subclasses.fake_tensor import UnsupportedOperatorException
 

@@ -25,7 +25,7 @@ from fusionfe.backend.workarounds.saving import backward_buffers
 from fusionfe.backend.workarounds.substitutes import without_regions
 from fusionfe.fx.decompositions import decompositions
 from fusionfe.fx.program import Lowered, lowered
-from fusionfe.fx.report import CudaGraphReport, publish
+from fusionfe.fx.report import CudaGraphReport, publish, publish_fallback
 from fusionfe.fx.runner import Program
 from fusionfe.options import CompilerOptions
 
@@ -97,6 +97,7 @@ def in_eager(module: GraphModule, what: str, settings: Settings) -> Callable[...
     if settings.strict:
         raise RuntimeError(problem)
     warnings.warn(f"fusionfe runs this graph in eager: {problem}", stacklevel=1)
+    publish_fallback(module.graph, problem)
     return without_regions(module).forward
 
 
@@ -161,6 +162,11 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
         )
     except Untraceable as what:
         return Traced((), str(what))
+    except torch_private.errors_that_dynamo_skips() as error:
+        publish_fallback(
+            module.graph, f"torch cannot trace it or its backward: {type(error).__name__}: {error}"
+        )
+        raise
     traced = Traced(written, None, function, entry if is_whole else None, halves)
     if forward is None:
         return traced

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from fusionfe import torch_private
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.signature import written_slots
+from fusionfe.fx import costs
 from fusionfe.fx.flex import hand_to_inductor
 from fusionfe.fx.host import Fused, Host, Kind, Step, Variable, replace_leaves, variables_in
 from fusionfe.fx.placement import Place, Placement, Region, has_effects, is_write
@@ -76,7 +77,7 @@ def lowered(
     )
     reports = [body.report for body in {id(body): body for body in bodies.values()}.values()]
     left = tuple(
-        LeftToAten(op_name(node), reason, source_line(node))
+        LeftToAten(op_name(node), reason, source_line(node), costs.microseconds(node))
         for node, reason in placement.reasons.items()
         if not _has_only(node, bodies)
     )

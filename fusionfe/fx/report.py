@@ -6,11 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.dispatch import executor_for
@@ -20,6 +20,7 @@ from fusionfe.options import DEFAULT, CompilerOptions
 TORCH_SOURCE = os.path.dirname(torch.__file__) + os.sep
 OWN_SOURCE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 SOURCE_PATH = re.compile(r'(?<=File ")[^"]*')  # in a traceback
+_WORTH_NAMING = 20  # microseconds
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class LeftToAten:
     op: str
     reason: str
     line: str  # of the traced program, or "" if tracing kept none
+    microseconds: float = field(default=0.0, compare=False)  # the least that it takes an H100, as traced
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class CudaGraphReport:
 
 @dataclass(frozen=True, repr=False)
 class GraphReport(markup.Display):
-    """`kind` is "forward", "backward", "inference" or "prims". `fused` counts ops by name, without views."""
+    """`kind` is "forward", "backward", "inference", "prims" or "eager". `fused` has no views."""
 
     kind: str
     fused: Counter[str]
@@ -62,6 +64,15 @@ class GraphReport(markup.Display):
     definitions: tuple[FusionDefinition, ...]
     options: CompilerOptions = DEFAULT
     cuda_graphs: CudaGraphReport | None = None  # in the modes that ask for them
+    fallback: str | None = None  # why an "eager" graph was not compiled
+
+    def costliest(self, most: int = 3) -> list[LeftToAten]:
+        """Of the ops left to ATen, each with the time of all its calls from one line."""
+        times: dict[LeftToAten, float] = {}
+        for left in self.left_to_aten:
+            times[left] = times.get(left, 0) + left.microseconds
+        order = sorted(times, key=times.__getitem__, reverse=True)
+        return [replace(left, microseconds=times[left]) for left in order[:most]]
 
     def explain(self) -> list[Report]:
         """The report of each definition that has run, for its latest inputs."""
@@ -70,6 +81,8 @@ class GraphReport(markup.Display):
         return [explain_outlines(program, call.inputs, self.options) for program, call in calls if call]
 
     def _headline(self) -> str:
+        if self.fallback:
+            return f"a graph runs in eager: {self.fallback}"
         return (
             f"{self.kind} graph: {self.fused.total()} ops fused, {len(self.left_to_aten)} left to ATen, "
             f"in {words.count(len(self.definitions), 'definition')}"
@@ -84,10 +97,21 @@ class GraphReport(markup.Display):
         counts = Counter((left.op, left.reason) for left in self.left_to_aten)
         return [(f"{count} {op}", reason, lines[op, reason]) for (op, reason), count in counts.most_common()]
 
+    def _costs(self) -> list[tuple[str, str, str]]:
+        """The op, its time and share, and its line."""
+        total = sum(left.microseconds for left in self.left_to_aten)
+        return [
+            (x.op, f"at least {x.microseconds:,.0f} µs, {x.microseconds / total:.0%} of ATen's", x.line)
+            for x in self.costliest()
+            if x.microseconds >= _WORTH_NAMING
+        ]
+
     def __str__(self) -> str:
         lines = [self._headline(), *[f"  fused: {self._fused()}"] * bool(self.fused)]
         for ops, reason, line in self._left():
             lines.append(f"  left to ATen: {ops}: {reason}" + (f" ({line})" if line else ""))
+        for op, time, line in self._costs():
+            lines.append(f"  costs most: {op}: {time}" + (f" ({line})" if line else ""))
         if self.cuda_graphs:
             lines.append(f"  {self.cuda_graphs.headline()}")
             for x in self.cuda_graphs.not_captured:
@@ -101,6 +125,10 @@ class GraphReport(markup.Display):
         if left := self._left():
             parts.append(
                 markup.table(["left to ATen", "why", "where"], ([*map(escape, row)] for row in left))
+            )
+        if costs := self._costs():
+            parts.append(
+                markup.table(["costs most", "time", "where"], ([*map(escape, row)] for row in costs))
             )
         if self.cuda_graphs:
             parts.append(markup.line(self.cuda_graphs.headline(), "line quiet"))
@@ -140,6 +168,12 @@ def reports() -> Iterator[Reports]:
 def publish(report: GraphReport) -> None:
     for collected in list(_listeners.values()):
         collected.append(report)
+
+
+def publish_fallback(graph: Graph, reason: str) -> None:
+    """For a graph of Dynamo's that runs in eager."""
+    line = next(filter(None, (source_line(node) for node in graph.nodes if node.op != "placeholder")), "")
+    publish(GraphReport("eager", Counter(), (), (), fallback=reason + (f" ({line})" if line else "")))
 
 
 class SourceLine(str):

@@ -189,3 +189,34 @@ assert "fusionfe.backend.compiler" in sys.modules
 assert not any("fusionfe.backend" in type(finder).__module__ for finder in sys.meta_path)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_the_report_names_what_costs_most(compiled, graphs):
+    def fn(x, small, w):
+        x = (x @ small).digamma()
+        for _ in range(2):
+            x = x @ w
+        return x
+
+    compiled(fn)(torch.randn(512, 8), torch.randn(8, 1024), torch.randn(1024, 1024))
+    first, *others = graphs[0].costliest()
+    assert first.op == "aten.mm" and first.line.endswith(f"line {fn.__code__.co_firstlineno + 3}, in fn")
+    assert first.microseconds == pytest.approx(2 * (2 * 512 * 1024 * 1024) / 50e6) and len(others) == 2
+    assert str(graphs[0]).count("costs most: aten.mm: at least 43 µs, 91% of ATen's") == 1
+    assert "costs most" in graphs[0].content()
+
+
+@pytest.mark.filterwarnings("ignore:fusionfe runs this graph in eager")
+def test_the_report_names_each_graph_that_runs_in_eager(graphs):
+    @torch.library.custom_op("fallback::scaled", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    scaled.register_fake(torch.empty_like)
+    scaled.register_autograd(lambda ctx, gradient: gradient * 2 if gradient.equal(gradient) else gradient)
+    torch.compiler.reset()
+    torch.compile(lambda x: x.unfold(0, 2, 2).add_(1), backend="fusionfe")(torch.ones(4))
+    torch.compile(lambda x: scaled(x), backend="fusionfe")(torch.ones(4, requires_grad=True))
+    first, second = (str(graph) for graph in graphs if graph.kind == "eager")
+    assert first.startswith("a graph runs in eager: torch's tracing would get") and __file__ in first
+    assert "cannot trace it or its backward" in second and "aten.equal" in second
