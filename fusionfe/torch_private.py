@@ -984,7 +984,13 @@ def guards_on(sizes: Sequence[torch.SymInt]) -> str | None:
     """All that tracing has assumed of these sizes so far, for `adopt_guards`."""
     symbols = symbols_of(sizes)
     guards = [guard for guard in _guards() if guard.expr.free_symbols <= symbols]
-    return sizes[0].node.shape_env.produce_guards_expression(sizes, guards=guards) if sizes else None
+    if not sizes:
+        return None
+    # torch joins guards by `and` with no parentheses, so one with an `or` would excuse all that follow it.
+    choices = [guard for guard in guards if "|" in str(guard.expr)]
+    groups = [[guard for guard in guards if "|" not in str(guard.expr)], *([guard] for guard in choices)]
+    parts = (sizes[0].node.shape_env.produce_guards_expression(sizes, guards=group) for group in groups)
+    return " and ".join(f"({part})" for part in parts if part) or None
 
 
 def guards_beyond(sizes: Sequence[torch.SymInt]) -> list[str]:

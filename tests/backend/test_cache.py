@@ -293,3 +293,13 @@ def test_a_later_process_traces_plans_and_compiles_nothing(tmp_path):
         again, counts = run(way, caches)
         assert again == gradient and counts["launches"] == first["launches"]
         assert (counts["compilations"], counts["executable_cache_hits"]) == (0, 2), way
+
+
+def test_a_guard_with_an_or_excuses_no_other(compiled):
+    def function(x):
+        return x.unflatten(1, (-1, 24)).softmax(-1), x.t().unflatten(1, (-1, 24)).softmax(-1)
+
+    ours = compiled(function, dynamic=True)
+    for shape in [(48, 24), (72, 48)]:
+        x = torch.randn(shape)
+        torch.testing.assert_close(ours(x), function(x))
