@@ -145,7 +145,10 @@ def _tidy(module: GraphModule) -> None:
 
 def _is_number_for_the_gpu(node: Node) -> bool:
     """`x[0] = 3` on a CUDA tensor is traced with the 3 in a 0-d CPU tensor."""
-    value, results = node.meta["val"], [user.meta.get("val") for user in node.users]
+    value, users = node.meta["val"], list(node.users)
+    for user in users:
+        users += user.users if is_view(user.target) else []
+    results = [user.meta.get("val") for user in users if not is_view(user.target)]
     return value.is_cpu and not value.ndim and all(getattr(x, "is_cuda", False) for x in results)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.workloads.quantization import mx, nvfp4, swizzled, to_fp8
+from benchmarks.workloads.quantization import both_ways, mx, nvfp4, swizzled, to_fp8, transposed
 from fusionfe.prims import reports
 
 E4M3, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
@@ -12,11 +12,6 @@ E4M3, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn
 
 def blocks(x, size=128):
     return x.unflatten(-1, (-1, size))
-
-
-def both_ways(x):
-    columns, scales = to_fp8(blocks(x.t()), -1)
-    return *to_fp8(blocks(x), -1), columns.contiguous(), scales
 
 
 def delayed(x):
@@ -46,7 +41,9 @@ RECIPES = {
     "columns": (lambda x: to_fp8(x, 0), 1),
     "1x128": (lambda x: to_fp8(blocks(x), -1), 1),
     "128x128": (lambda x: to_fp8(x.view(-1, 128, 2, 128), (1, 3)), 1),
-    "both ways": (both_ways, 1),
+    "both ways": (both_ways(lambda x: to_fp8(blocks(x), -1)), 1),
+    "mx both ways": (both_ways(mx), 1),
+    "mx down columns": (transposed(mx), 1),
     "delayed": (delayed, 2),
     "mx": (swizzled_mx, 1),
     "nvfp4": (nvfp4, 1),
@@ -80,6 +77,16 @@ def test_a_norm_shares_the_kernel(compiled, quantise):
     with reports() as found:
         compiled(lambda x: quantise(F.rms_norm(x, [1024])))(x)
     assert len(found[0].definitions[0].explain([x], target="h100").kernels) == 1
+
+
+@pytest.mark.parametrize("width", [512, 1160])
+def test_rows_that_are_centred_first(compiled, device, width):
+    def function(x):
+        return to_fp8(x - x.amin(-1, keepdim=True), -1)
+
+    x = torch.randn(1100 if device == "cuda" else 140, width, device=device).bfloat16()
+    for got, want in zip(compiled(function)(x), function(x), strict=True):
+        assert torch.equal(as_bytes(got), as_bytes(want))
 
 
 def test_views_of_another_dtype_share_memory(compiled, device):

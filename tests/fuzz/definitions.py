@@ -7,6 +7,7 @@ import torch
 from fusionfe import DataType
 from fusionfe.records.table import VIEWS
 from tests.fuzz.builder import DTYPES, MOST_ELEMENTS, Builder
+from tests.fuzz.cases import Input
 
 _STEPS = {}
 _UNARY = [
@@ -162,6 +163,10 @@ def _divides(count, size):
 @step(3, rank=1)
 def bitcast(b, x):
     dtype = b.rng.choice([dtype for dtype in (*_BIT_DTYPES, *DTYPES) if dtype is not torch.bool])
+    # It is open whether wider elements at an address that torch would refuse are a view or a copy.
+    starts = (y.offset * y.dtype.itemsize for calls in b.inputs for y in calls if isinstance(y, Input))
+    if dtype.itemsize > x.type.dtype.itemsize and any(start % dtype.itemsize for start in starts):
+        x = b.ops.clone(x)
     if _divides(max(dtype.itemsize // x.type.dtype.itemsize, 1), b.shape(x)[-1]):
         return b.ops.bitcast(x, dtype)
     return None

@@ -14,6 +14,7 @@ from fusionfe.executor.schedule.heuristics.columns import as_columns, persistent
 from fusionfe.executor.schedule.heuristics.elementwise import elementwise, folds
 from fusionfe.executor.schedule.heuristics.invariant import in_fixed_order
 from fusionfe.executor.schedule.heuristics.matrix import Matrix
+from fusionfe.executor.schedule.heuristics.quantising import quantising
 from fusionfe.executor.schedule.heuristics.row_ops import row_ops
 from fusionfe.executor.schedule.heuristics.rows import persistent_rows, rows_and_columns, streaming_rows
 from fusionfe.executor.schedule.heuristics.transposes import (
@@ -24,7 +25,7 @@ from fusionfe.executor.schedule.heuristics.transposes import (
 from fusionfe.executor.schedule.moves import with_moves_as_bits
 from fusionfe.executor.schedule.online import with_online_softmax
 from fusionfe.executor.schedule.schedule import WARP, Infeasible, Schedule
-from fusionfe.executor.schedule.work import deferrable
+from fusionfe.executor.schedule.work import deferrable, is_quantising
 from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest
 from fusionfe.options import CompilerOptions
@@ -90,6 +91,8 @@ def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
         yield from elementwise(nest, options)
         return
     rows = rows_of(nest)
+    if is_quantising(nest):
+        yield from quantising(rows, options)
     if is_transposed:
         with contextlib.suppress(Infeasible):
             yield from transposed_rows(rows, options)

@@ -25,6 +25,7 @@ from fusionfe.executor.schedule.heuristics.common import (
 from fusionfe.executor.schedule.heuristics.matrix import Matrix, power_above, team_of
 from fusionfe.executor.schedule.schedule import WARP, Infeasible, Schedule, Staging
 from fusionfe.executor.schedule.space import length
+from fusionfe.executor.schedule.work import is_quantising
 from fusionfe.options import CompilerOptions
 
 
@@ -51,7 +52,9 @@ def _short_rows(matrix: Matrix, options: CompilerOptions) -> Schedule | None:
     vector, count, peeled = row_vectors(matrix)
     item = item_bytes(work, vector)
     # Layer norm, 65536x768: 65 with 3 items, 73 with 2. With dropout, 16384x4096: 130 with 3, 159 with 1.
-    items = max(64 // item, 96 // item if item > 16 else 0, 1)
+    # Quantising takes more registers for each. RMS norm to fp4, 16384x4096: 62 with 2 items, 76 with 3.
+    quantises = is_quantising(nest)
+    items = max(64 // item, 96 // item if item > 16 and not quantises else 0, 1)
     if count > 512 * items:
         return None
     vectors = bucket(count, 1 if peeled or vector == 1 else 2)
@@ -62,10 +65,13 @@ def _short_rows(matrix: Matrix, options: CompilerOptions) -> Schedule | None:
         and matrix.groups * vectors < items * 256 * options.target.sms
     ):
         items //= 2  # Few rows want more threads: 1x4096 takes 4.4 with 512 and 4.6 with 256.
-    threads = max(team_of(vectors / items), WARP if peeled else min(power_below(vectors), 8))
+    # Fewer threads work out a scale less often. GELU to fp8 by 128, 16384x3072: 73 with 4, and 78 with 8.
+    threads = max(
+        team_of(vectors / items), WARP if peeled else min(power_below(vectors), 4 if quantises else 8)
+    )
     if item <= 4:  # Stores must fill sectors: softmax on rows of 77 takes 60 with 16 threads, and 104 with 8.
         threads = max(threads, min(team_of(vectors / 7), WARP))
-    if WARP < threads <= 2 * WARP and vectors * item <= 128 * WARP:
+    if WARP < threads <= 2 * WARP and vectors * item <= 128 * WARP and not (quantises and work.successors):
         threads = WARP  # One warp needs no barrier: causal softmax on 1024 takes 172, and 187 with two.
     items, batch = -(-vectors // threads), batch_for(nest, vector, 128)
     staging = Staging(registers=items, early=items <= 3 and item <= 16)

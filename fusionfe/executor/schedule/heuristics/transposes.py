@@ -10,6 +10,7 @@ from fusionfe.executor.schedule.heuristics.common import clamp, power_below, wid
 from fusionfe.executor.schedule.heuristics.matrix import Axes, Matrix, team_of
 from fusionfe.executor.schedule.schedule import ALL, WARP, Schedule, Staging
 from fusionfe.executor.schedule.space import heaviest
+from fusionfe.executor.schedule.work import is_quantising
 from fusionfe.ir.expr import Expr, Load
 from fusionfe.ir.index import Axis, at
 from fusionfe.ir.nest import Access, Nest, points, stride, traffic
@@ -128,6 +129,14 @@ def transposed_rows(rows: Matrix, options: CompilerOptions) -> Iterator[Schedule
         schedule = matrix.reducing(
             vector, clamp(team_of(vectors / 8), WARP, 512), 1, 8, staging, blocks_per_sm=2
         )
+        if (
+            matrix.outer
+            and matrix.work.persistent_bytes == 2
+            and schedule.threads <= 256
+            and is_quantising(nest)
+        ):
+            # fp8 by 128 both ways, 16384x4096: 104 with three blocks an SM, and 108 with two in registers.
+            yield replace(schedule, staging=Staging(shared=ALL, transposed=True), blocks_per_sm=3)
         yield schedule.staged(transposed=True)
         return
     threads = team_of(vectors / 4) if vectors <= 4 * WARP else team_of(vectors / 2)
