@@ -297,9 +297,10 @@ def test_a_later_process_traces_plans_and_compiles_nothing(tmp_path):
 
 def test_a_guard_with_an_or_excuses_no_other(compiled):
     def function(x):
-        return x.unflatten(1, (-1, 24)).softmax(-1), x.t().unflatten(1, (-1, 24)).softmax(-1)
+        y = x.unflatten(1, (-1, 24))
+        return y.float() / y.abs().amax(-1, keepdim=True).float(), x.t().unflatten(1, (-1, 24)).abs()
 
     ours = compiled(function, dynamic=True)
     for shape in [(48, 24), (72, 48)]:
-        x = torch.randn(shape)
+        x = torch.randn(shape).half()
         torch.testing.assert_close(ours(x), function(x))
