@@ -89,6 +89,15 @@ def test_rows_that_are_centred_first(compiled, device, width):
         assert torch.equal(as_bytes(got), as_bytes(want))
 
 
+def test_gradients_of_a_gate_are_quantised_with_no_temporary(compiled):
+    def function(grad, gate, up):
+        return [to_fp8(y, (0, 1))[0] for y in (grad * F.silu(gate), grad * up * gate.sigmoid())]
+
+    with reports() as found:
+        compiled(function)(*torch.randn(3, 64, 256).bfloat16())
+    assert "allocate bfloat16" not in found[0].explain()[0].stages["executable"]
+
+
 def test_views_of_another_dtype_share_memory(compiled, device):
     def function(x):
         bits = x.view(torch.int32)

@@ -36,6 +36,8 @@ def speed_up(graph: Graph) -> None:
         _split_bias_gradient(node)
     for node in calls(graph, aten.sum.dim_IntList):
         _skip_sum_of_scattered(node)
+    for node in calls(graph, aten.max.default):
+        _take_largest_magnitude_of_base(node)
     _merge_equal_nodes(graph)
     graph.eliminate_dead_code()
 
@@ -158,6 +160,16 @@ def _skip_sum_of_scattered(node: Any) -> None:
     for dtype in reversed(dtypes):
         values = edit.call(aten._to_copy.default, values, dtype=dtype)
     edit.replace_with(values)
+
+
+def _take_largest_magnitude_of_base(node: Any) -> None:
+    """A scale by tensor does not depend on the shape, so the backward's then equals the forward's."""
+    magnitude = node.args[0]
+    if magnitude.target is aten.abs.default and len(magnitude.users) == 1:
+        base = magnitude.args[0]
+        while base.target in (aten.view.default, aten.alias.default) or is_transpose(base):
+            base = base.args[0]
+        node.update_arg(0, Before(node).call(aten.abs.default, base))
 
 
 def _merge_equal_nodes(graph: Graph) -> None:

@@ -32,10 +32,6 @@ class _Cost:
     instructions: dict[Node, int]
     divisions: int = 0  # on the longest path
 
-    @property
-    def nbytes(self) -> int:
-        return sum(count * node.dtype.itemsize for node, count in self.reads.items())
-
 
 def _numel(node: Node) -> int:
     return math.prod(map(value_of, node.shape))
@@ -48,6 +44,10 @@ def _is_free(node: Node) -> bool:
     return (
         isinstance(node, Map) and node.name == "cast" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
     )
+
+
+def _is_fp8(node: Node) -> bool:
+    return node.dtype.is_floating_point and node.dtype.itemsize == 1
 
 
 def _instructions(node: Node) -> int:
@@ -64,6 +64,7 @@ class _Demand:
     passes: float = 0  # over its elements; two users that each take one half make one pass
     repeats: int = 1  # how often a broadcast uses each element
     is_piece: bool = False  # of a cat
+    is_quantised: bool = False  # It is scaled and cast to an 8-bit float, by work that passes over it once.
 
 
 def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
@@ -82,6 +83,11 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
             if isinstance(node, Reindex):
                 growth = _numel(node) / max(_numel(operand), 1)
                 demand.is_piece |= operand is node.source and bool(node.mask)
+            demand.is_quantised |= _is_fp8(node) or (
+                demands[node].is_quantised
+                and (is_free or demands[node].passes < 1.01)
+                and isinstance(node, Map | Reindex)
+            )
             demand.users += own.users
             demand.passes += own.passes * min(growth, 1)
             if is_free:
@@ -99,7 +105,9 @@ def _inlined_cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
     return cost
 
 
-def _is_worth_storing(node: Node, cost: _Cost, demand: _Demand, is_stored: bool) -> bool:
+def _is_worth_storing(
+    node: Node, cost: _Cost, demand: _Demand, is_stored: bool, read_again: Collection[Node]
+) -> bool:
     work, numel = sum(cost.instructions.values()), _numel(node)
     if work > _MOST_INSTRUCTIONS or len(cost.reads) > _MOST_READS or cost.divisions > _MOST_DIVISIONS:
         return True
@@ -112,7 +120,8 @@ def _is_worth_storing(node: Node, cost: _Cost, demand: _Demand, is_stored: bool)
     if work >= COSTLY and ((demand.repeats >= 4 and numel > 1) or (is_stored and demand.users > 1)):
         return True
     # Storing costs a write and a read, unless the write happens anyway.
-    return demand.passes > 1.01 and cost.nbytes > numel * node.dtype.itemsize * (1 if is_stored else 2)
+    nbytes = sum(count * x.dtype.itemsize for x, count in cost.reads.items() if x not in read_again)
+    return demand.passes > 1.01 and nbytes > numel * node.dtype.itemsize * (1 if is_stored else 2)
 
 
 def choose_anchors(nodes: list[Node], roots: list[Node], stored: Collection[Node]) -> set[Node]:
@@ -120,14 +129,20 @@ def choose_anchors(nodes: list[Node], roots: list[Node], stored: Collection[Node
     demands = _demands(nodes, roots)
     anchors: set[Node] = set()
     costs: dict[Node, _Cost] = {}
+    # What is read for a maximum and then for quantising serves a sibling too, as in a gated MLP's backward.
+    read_again: set[Node] = set()
     for node in nodes:
         if isinstance(node, Read):
             distinct = (n for n, step in zip(node.shape, node.layout.strides) if value_of(step))
             costs[node] = _Cost({node: math.prod(map(value_of, distinct))}, {})
         elif not isinstance(node, Part | Reduce | Along | Segments | Scatter):
             costs[node] = _inlined_cost(node, costs)
-            if _is_worth_storing(node, costs[node], demands[node], node in stored):
+            demand = demands[node]
+            is_scaled = demand.is_quantised and demand.passes > 1.01 and not _is_free(node)
+            if _is_worth_storing(node, costs[node], demand, node in stored, read_again if is_scaled else ()):
                 anchors.add(node)
+            elif is_scaled:
+                read_again.update(costs[node].reads)
         if isinstance(node, Part | Segments) or (isinstance(node, Scatter) and node.base) or node in anchors:
             anchors.add(node)
             costs[node] = _Cost({node: _numel(node)}, {})

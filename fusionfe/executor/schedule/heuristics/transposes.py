@@ -95,7 +95,10 @@ def transposed_tiles(nest: Nest) -> Iterator[Schedule]:
     staging = Staging(transposed=True)
     # x + y.t(), 8192x8192: 129 with tiles of 128x128, 134 with 64x64.
     if vector >= 4 and narrowest >= 1024:
-        yield matrix.pointwise(vector, 16, 16, 8, batch=4, staging=staging, blocks_per_sm=3)
+        per_sm = (
+            2 if len(nest.large) > 6 and is_quantising(nest) else 3
+        )  # So many values need more registers.
+        yield matrix.pointwise(vector, 16, 16, 8, batch=4, staging=staging, blocks_per_sm=per_sm)
     width = min(64 // vector, WARP)
     yield matrix.pointwise(vector, 256 // width, width, width // 4, batch=width // 4, staging=staging)
 
