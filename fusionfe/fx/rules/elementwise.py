@@ -80,7 +80,7 @@ def _polar(out: Result, size: Value, angle: Value) -> Value:
     return (size * angle.map("cos")).map("complex", size * angle.map("sin"))
 
 
-@rule("aten._conj_physical aten.conj_physical prims.conj_physical")
+@rule("aten._conj_physical aten.conj_physical")
 def _conj_physical(out: Result, x: Value) -> Value:
     return x.conj()
 
