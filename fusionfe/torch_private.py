@@ -766,33 +766,54 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str,
 
 
 def compile_with_inductor(module: Any, fakes: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """A function for a graph of ATen ops, from inside a backend. Dynamo takes over its guards."""
-    from torch._functorch import config as functorch
-    from torch._inductor import config, standalone_compile
+    """A function of one list for a functional graph, from inside a backend. Dynamo takes over its guards.
 
-    mode = next(filter(None, map(fake_mode_of, fakes)))
-    remat = "remat_using_tags_for_fwd_loss_bwd_graph"
+    It empties the list, unless it is for `aot_compile`. Only then can it be pickled.
+    """
+    from torch._functorch import config as functorch
+    from torch._inductor import compile_fx, config, standalone_compile
+
+    mode, is_ahead = next(filter(None, map(fake_mode_of, fakes))), compiles_ahead_of_time()
+    codes: list[Any] = []
+
+    def compile_and_keep(*args: Any, **kwargs: Any) -> Any:
+        codes.append(compile_fx.compile_fx_inner(*args, **kwargs))
+        return codes[-1]
+
+    settings = {"remat_using_tags_for_fwd_loss_bwd_graph": False, "enable_autograd_cache": is_ahead}
     with (
         torch._guards.tracing(torch._guards.TracingContext(mode)),
         config.patch({**options, "triton.cudagraphs": False}),
-        functorch.patch({remat: False} if hasattr(functorch, remat) else {}),
+        functorch.patch({name: x for name, x in settings.items() if hasattr(functorch, name)}),
         torch.fx.traceback.preserve_node_meta(enable=False),
         torch.no_grad(),
         without_autocast(),
     ):
         with mode:
             fakes = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
-        return standalone_compile(module, fakes, dynamic_shapes="from_tracing_context", aot=True)
+        if is_ahead:
+            return _Artifact(
+                standalone_compile(module, fakes, dynamic_shapes="from_tracing_context", aot=True)
+            )
+        # AOTAutograd's wrapper, which has nothing to do here, would hold every operand to the end.
+        compile_fx.compile_fx(module, fakes, inner_compile=compile_and_keep)
+    (code,) = codes
+    return code
 
 
-def inductor_bytes(compiled: Any) -> bytes:
-    return compiled.serialize()
+class _Artifact:
+    def __init__(self, compiled: Any) -> None:
+        from torch._inductor.standalone_compile import AOTCompiledArtifact
 
+        self._compiled = (
+            AOTCompiledArtifact.deserialize(compiled) if isinstance(compiled, bytes) else compiled
+        )
 
-def inductor_function(data: bytes) -> Any:
-    from torch._inductor.standalone_compile import AOTCompiledArtifact
+    def __call__(self, operands: list[Any]) -> Any:
+        return self._compiled(*operands)
 
-    return AOTCompiledArtifact.deserialize(data)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Artifact, (self._compiled.serialize(),)
 
 
 def aot_autograd(graph: Any, inputs: Sequence[Any], to_store: bool, **stages: Any) -> tuple[Any, Any]:

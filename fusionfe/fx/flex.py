@@ -17,20 +17,13 @@ _OPS = ("flex_attention", "flex_attention_backward")
 
 
 class InductorCall:
-    """Takes the op's tensors and sizes, and gives those of its results that are used."""
+    """Takes a list of the op's tensors and sizes, which it empties, and gives the results that are used."""
 
-    def __init__(self, name: str, compiled: Callable[..., Any]) -> None:
+    def __init__(self, name: str, compiled: Callable[[list[Any]], Any]) -> None:
         self.__name__, self._compiled = name, compiled
 
-    def __call__(self, *operands: Any) -> Any:
-        return self._compiled(*operands)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _loaded, (self.__name__, torch_private.inductor_bytes(self._compiled))
-
-
-def _loaded(name: str, data: bytes) -> InductorCall:
-    return InductorCall(name, torch_private.inductor_function(data))
+    def __call__(self, operands: list[Any]) -> Any:
+        return self._compiled(operands)
 
 
 def hand_to_inductor(graph: Graph, options: Mapping[str, Any]) -> None:

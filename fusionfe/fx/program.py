@@ -15,7 +15,7 @@ from fusionfe import torch_private
 from fusionfe.definition import FusionDefinition
 from fusionfe.executor.signature import written_slots
 from fusionfe.fx import costs
-from fusionfe.fx.flex import hand_to_inductor
+from fusionfe.fx.flex import InductorCall, hand_to_inductor
 from fusionfe.fx.host import Fused, Host, Kind, Step, Variable, replace_leaves, variables_in
 from fusionfe.fx.placement import Place, Placement, Region, has_effects, is_write
 from fusionfe.fx.recording import is_host_number, record
@@ -110,8 +110,9 @@ def _lower_bodies(module: GraphModule, kind: str, **settings: Any) -> dict[Node,
 
     @functools.cache
     def lower_body(body: GraphModule) -> Lowered | None:
-        try:
-            return lowered(decomposed(body, settings["fuse_random"]), kind, **settings)
+        again = decomposed(body, settings["fuse_random"])
+        try:  # The body itself may yet have to run in eager, which Inductor's calls cannot.
+            return lowered(again, kind, **(settings | {"inductor": None} if again is body else settings))
         except _MissingSize:  # Only the outer graph knows it, so the body runs in eager.
             return None
 
@@ -209,7 +210,7 @@ class _HostBuilder:
             written = [kwargs["kwargs"][name] for name in node.meta["writes"]]
         self._steps.append(
             Step(
-                Kind.VIEW if _is_relative_view(node) else Kind.CALL,
+                _kind_of(node),
                 node.target,
                 args,
                 kwargs,
@@ -374,6 +375,12 @@ def _itself(value: Any) -> Any:
 
 def _is_part(user: Node, whole: Node) -> bool:
     return user.target is operator.getitem and user.args[0] is whole and type(user.args[1]) is int
+
+
+def _kind_of(node: Node) -> Kind:
+    if isinstance(node.target, InductorCall):
+        return Kind.FUSED
+    return Kind.VIEW if _is_relative_view(node) else Kind.CALL
 
 
 def _is_relative_view(node: Node) -> bool:
