@@ -49,6 +49,8 @@ MODELS: dict[str, tuple[Callable[[bool], Task], float]] = {
     "llama_no_cache": (partial(training.llama, **_TRAINER), 0.87),
     "llama_masked": (partial(training.llama, **_MASKED), 0.87),
     "linear_loss": (training.linear_loss, 1.0),
+    "resnet50_nchw": (partial(training.in_default_layout, training.resnet50), 1.0),
+    "flex_block": (training.flex_block, 1.05),
     "convnext_tiny": (partial(training.from_timm, "convnext_tiny", 64), 1.0),
     "efficientnet_b0": (partial(training.from_timm, "efficientnet_b0", 128), 1.0),
     "swin_tiny": (partial(training.from_timm, "swin_tiny_patch4_window7_224", 64, drop_path_rate=0.0), 1.0),
@@ -58,7 +60,11 @@ MODELS: dict[str, tuple[Callable[[bool], Task], float]] = {
     "moe": (training.moe, 1.0),
     "adamw": (training.adamw, 1.0),
 }
-SETS = {"main": list(MODELS)[:3], "trainers": list(MODELS)[3:7], "nine": list(MODELS)[8:]}
+SETS = {
+    "main": ["resnet50", "gpt2", "llama"],
+    "trainers": ["gpt2_no_cache", "gpt2_masked", "llama_no_cache", "llama_masked"],
+    "nine": ["convnext_tiny", "efficientnet_b0", "swin_tiny", "unet", "bert", "mamba2", "moe", "adamw"],
+}
 
 
 def build(model: str, device: str, small: bool) -> Task:

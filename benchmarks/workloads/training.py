@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,13 @@ class Task:
 
 def _adamw(small: bool) -> Callable[[Any], torch.optim.Optimizer]:
     return functools.partial(torch.optim.AdamW, lr=2e-3 if small else 1e-5)
+
+
+def in_default_layout(make: Callable[[bool], Task], small: bool) -> Task:
+    """The same model and images, not in channels-last."""
+    task = make(small)
+    task.module.to(memory_format=torch.contiguous_format)
+    return replace(task, batch=tuple(x.contiguous() for x in task.batch))
 
 
 def _classifier(module: nn.Module, shape: tuple[int, ...], optimizer: Any) -> Task:
@@ -112,6 +119,25 @@ def linear_loss(small: bool) -> Task:
         lambda module, labels: F.cross_entropy(F.linear(module[0], module[1]), labels),
         _adamw(small),
     )
+
+
+def flex_block(small: bool) -> Task:
+    """Attention in a sliding window. The CPU has no backward for it."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    length, width = (256, 64) if small else (4096, 1024)
+    x = torch.randn(4, length, width)
+    window = create_block_mask(
+        lambda b, h, i, j: (i >= j) & (i - j < length // 4), None, None, length, length, x.device
+    )
+
+    def loss(layers: Any, x: Tensor) -> Tensor:
+        q, k, v = layers[1](layers[0](x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        mixed: Any = flex_attention(q, k, v, block_mask=window)
+        return (x + layers[2](mixed.transpose(1, 2).flatten(2))).square().mean()
+
+    layers = nn.ModuleList([nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)])
+    return Task(layers, (x,), loss, _adamw(small))
 
 
 class _Residual(nn.Module):
