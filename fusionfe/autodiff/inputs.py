@@ -1,19 +1,45 @@
 """Keeps a compiled forward's arguments, from which a backward with `create_graph=True` starts again."""
 
+import operator
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
 from fusionfe import torch_private
+from fusionfe.fx.editing import outputs, reachable
+from fusionfe.fx.rules import rule_for
+from fusionfe.fx.traced import is_dense, traced
+
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
+
+def unread_inputs(forward: Graph, first_saved: int) -> list[int]:
+    """The positions of those on which nothing saved depends, such as a residual that is only added.
+
+    No derivative of any order reads them, so zeros serve as well, unless an op might refuse those.
+    """
+    saved = filter(None, outputs(forward)[first_saved:])
+    calls = (node for node in forward.nodes if node.op == "call_function")
+    picky = [x for x in calls if not (rule_for(x.target) or x.target in (*_PRODUCTS, operator.getitem))]
+    needed = reachable([*saved, *picky], lambda node: node.all_input_nodes)
+    return [
+        position
+        for position, node in enumerate(forward.find_nodes(op="placeholder"))
+        if node not in needed and torch_private.has_strides(x := traced(node))
+        if x.is_floating_point() and x.ndim and is_dense(x)
+    ]
 
 
 class InputKinds:
     """Which arguments of a graph need care. Dynamo's guards keep that the same from call to call."""
 
-    def __init__(self, args: Sequence[Any], written: Container[int]) -> None:
-        self.unwritten = [i for i, x in enumerate(args) if i not in written and isinstance(x, Tensor)]
+    def __init__(self, args: Sequence[Any], written: Container[int], unread: Container[int]) -> None:
+        tensors = [i for i, x in enumerate(args) if i not in written and isinstance(x, Tensor)]
+        self.unread = [i for i in tensors if i in unread and not isinstance(args[i], torch.nn.Parameter)]
+        self.unwritten = [i for i in tensors if i not in self.unread]
         self.not_parameters = [i for i in self.unwritten if not isinstance(args[i], torch.nn.Parameter)]
 
 
@@ -26,6 +52,9 @@ class KeptInputs:
         self._versions = self._present_versions()
         self._saved_anyway: dict[int, int] = {}
         self._saved_here: list[int] = []
+        for position in kinds.unread:
+            x = args[position]
+            self._args[position] = x.shape, x.stride(), x.dtype, x.device
         for position in kinds.not_parameters:
             if _costs_nothing_to_hold(x := args[position]):
                 continue
@@ -55,6 +84,9 @@ class KeptInputs:
         found = dict(zip(self._saved_here, self._handle.grad_fn.saved_tensors)) if self._saved_here else {}
         saved = node.saved_tensors if self._saved_anyway else ()
         found |= {position: saved[index] for position, index in self._saved_anyway.items()}
+        for position in self._kinds.unread:
+            shape, strides, dtype, device = self._args[position]
+            found[position] = torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
         return [found.get(position, x) for position, x in enumerate(self._args)]
 
 

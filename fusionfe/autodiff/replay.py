@@ -53,13 +53,18 @@ class Forward:
     """What a replay must know of a traced graph. It can be pickled, as it needs no fake values afterwards."""
 
     def __init__(
-        self, module: GraphModule, forward: GraphModule, written: Sequence[int], lower: Callable[..., Lowered]
+        self,
+        module: GraphModule,
+        forward: GraphModule,
+        written: Sequence[int],
+        unread: Iterable[int],
+        lower: Callable[..., Lowered],
     ) -> None:
         """`module` is Dynamo's graph, and `forward` is AOTAutograd's, which updates the `written` inputs."""
         self._graph, self._lower = forward, lower
         inputs, own_inputs = (part.graph.find_nodes(op="placeholder") for part in (module, forward))
         draws = _draws_in(forward)
-        self.written = frozenset(written)
+        self.written, self.unread = frozenset(written), frozenset(unread)
         self.wrapped_numbers = frozenset(i for i, node in enumerate(inputs) if _is_wrapped_number(node))
         self.tensors = sum(isinstance(traced(x), Tensor) for x in own_inputs)
         positions = {x: i for i, x in enumerate(own_inputs)}
@@ -109,7 +114,7 @@ class Replay:
         return None if is_capturing else list(map(_random_state, self._devices))
 
     def keep(self, args: Sequence[Any], random_states: list[Tensor] | None) -> Call:
-        self._kinds = self._kinds or InputKinds(args, self._written)
+        self._kinds = self._kinds or InputKinds(args, self._written, self._forward.unread)
         return Call(KeptInputs(args, self._kinds, self._saved_at), random_states)
 
     def gradients(self, node: Any, call: Call, grads: Tensors) -> Tensors:

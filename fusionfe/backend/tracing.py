@@ -10,17 +10,15 @@ from torch.fx import GraphModule
 
 from fusionfe import torch_private
 from fusionfe.autodiff.autograd import with_full_backward
+from fusionfe.autodiff.inputs import unread_inputs
 from fusionfe.autodiff.replay import Forward, Replay
 from fusionfe.backend.cudagraphs import with_cuda_graphs
-from fusionfe.backend.passes.logits import chunk_logits, unroll_chunks
-from fusionfe.backend.passes.masks import drop_plain_masks
+from fusionfe.backend.passes.logits import unroll_chunks
 from fusionfe.backend.passes.mutations import mutate_in_place
-from fusionfe.backend.passes.partition import partition
-from fusionfe.backend.passes.rewrites import speed_up
+from fusionfe.backend.passes.partition import Freedoms, partition, rewrite_for_inference
 from fusionfe.backend.passes.updates import update_in_place
 from fusionfe.backend.workarounds.overlap import writes_overlap
 from fusionfe.backend.workarounds.pitfalls import Untraceable, tracked_aliases, written_inputs
-from fusionfe.backend.workarounds.saturation import saturate_mx_casts
 from fusionfe.backend.workarounds.saving import backward_buffers
 from fusionfe.backend.workarounds.substitutes import without_regions
 from fusionfe.fx.decompositions import decompositions
@@ -109,22 +107,21 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
     if tracked_aliases(module.graph) and writes_overlap(inputs, written_inputs(module.graph)):
         return Traced(written, "an update of overlapping arguments beside results that share memory")
     forward: GraphModule | None = None  # if there is a backward
+    unread: list[int] = []
     halves: list[Half] = []
     is_whole = True
+    freedoms = Freedoms(settings.fuse_random, not settings.options.batch_invariant, not settings.cuda_graphs)
     lower = functools.partial(
         lowered, fuse_random=settings.fuse_random, options=settings.options, inductor=settings.inductor
     )
 
     def compile_half(kind: str, half: GraphModule, _: Any) -> Half:
-        nonlocal written, forward
+        nonlocal written, forward, unread
+        first_saved = torch_private.first_saved_result() if kind == "forward" else None
         if kind == "forward":
-            forward = half
+            forward, unread = half, unread_inputs(half.graph, first_saved or 0)
         elif kind == "inference":
-            saturate_mx_casts(half.graph)
-            speed_up(half.graph)
-            chunk_logits(half.graph)
-            if not settings.cuda_graphs:
-                drop_plain_masks(half.graph)
+            rewrite_for_inference(half.graph, freedoms)
         if kind == "backward":  # Nothing says which of its inputs overlap.
             mutate_in_place(half.graph, None)
         else:
@@ -135,7 +132,6 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
         # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
         if flags is not None and (len(flags) == count or not any(flags)):
             written = [position for position, flag in enumerate(flags) if flag]
-        first_saved = torch_private.first_saved_result() if kind == "forward" else None
         halves.append(Half(lower(half, kind, strict=settings.strict), settings.cuda_graphs, first_saved))
         return halves[-1]
 
@@ -155,9 +151,7 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
             fw_compiler=functools.partial(compile_half, "forward"),
             bw_compiler=compile_backward,
             inference_compiler=functools.partial(compile_half, "inference"),
-            partition_fn=functools.partial(
-                partition, fuse_random=settings.fuse_random, may_wait=not settings.cuda_graphs
-            ),
+            partition_fn=functools.partial(partition, freedoms=freedoms),
             decompositions=decompositions(settings.fuse_random),
         )
     except Untraceable as what:
@@ -174,7 +168,9 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
     buffers = backward_buffers(forward.graph) if is_one_to_one else []
     if buffers and writes_overlap(inputs, buffers):  # AOTAutograd merges only what the forward writes to.
         return Traced([*written, *buffers], "a backward's update of overlapping arguments")
-    return replace(traced, written=[*written, *buffers], forward=Forward(module, forward, written, lower))
+    return replace(
+        traced, written=[*written, *buffers], forward=Forward(module, forward, written, unread, lower)
+    )
 
 
 def _raise(error: Exception, _: Any) -> Any:

@@ -279,3 +279,19 @@ def test_inputs_may_change_for_the_first_order_and_are_freed(compiled):
     del hidden
     gc.collect()
     assert storage() is None
+
+
+def test_an_input_that_no_derivative_reads_is_not_kept(compiled):
+    def fn(residual, x):
+        return residual * 2 + x.sin()
+
+    def slopes(fn):
+        (first,) = grad(fn(x.exp(), x).square().sum(), x, create_graph=True)
+        return first, *grad(first.square().sum(), x)
+
+    run, (x,) = compiled(fn), leaves(3)
+    torch.testing.assert_close(slopes(run), slopes(fn))
+    residual = x * 1
+    storage, y = weakref.ref(residual.untyped_storage()), run(residual, x)
+    del residual
+    assert y.grad_fn is not None and storage() is None

@@ -151,6 +151,12 @@ def test_the_host_does_not_wait_for_small_layers(device, compiled):
     assert kernel_calls(run, *args) == [MASKED] * 2
 
 
+@pytest.mark.parametrize("options", [{"batch_invariant": True}, {"triton.cudagraphs": True}])
+def test_settings_that_keep_the_mask(device, compiled, graphs, any_size, options):
+    compiled(two_layers, options=options)(*inputs(device, torch.float32, 16, 0, True))
+    assert graphs and not any("waits" in x.reason for graph in graphs for x in graph.left_to_aten)
+
+
 def test_a_learned_mask_of_zeros_gets_its_gradient(device, compiled, check, any_size):
     def fn(q, bias):
         return attention(q, q, q, bias * 2)

@@ -84,10 +84,12 @@ def drop_plain_masks(
             continue
         if (kind := _test_first(first)) is None:
             continue
-        _choose(first, kind)
+        for call in first:
+            _choose(call, kind)
         if second and save:
             stand_in = Before(second[0].node).node(aten.alias.default, (), traced(kind))
-            _choose(second, stand_in)
+            for call in second:
+                _choose(call, stand_in)
             save(kind, stand_in)
 
 
@@ -158,19 +160,18 @@ def _kind(mask: Tensor, hidden: float, is_square: bool) -> Tensor:
     return torch.where(is_causal, int(_Kind.CAUSAL), kind)
 
 
-def _choose(calls: list[_Call], kind: Node) -> None:
-    mask, edit = calls[0].mask, Before(calls[0].node)
-    values = traced(mask), False
-    chosen = edit.node(_mask_and_flag, (kind, mask), values)
+def _choose(call: _Call, kind: Node) -> None:
+    """Each call does so itself, or later passes would not see how long the mask is read."""
+    edit, values = Before(call.node), (traced(call.mask), False)
+    chosen = edit.node(_mask_and_flag, (kind, call.mask), values)
     chosen.meta["outside_because"] = None
-    parts = [edit.node(operator.getitem, (chosen, position), x) for position, x in enumerate(values)]
-    for call in calls:
-        positional = list(call.named)[: len(call.node.args) - call.first]
-        for name, part in zip((call.parameter, "is_causal"), parts):
-            if name in positional:
-                call.node.update_arg(call.first + positional.index(name), part)
-            else:
-                call.node.update_kwarg(name, part)
+    positional = list(call.named)[: len(call.node.args) - call.first]
+    for position, name in enumerate((call.parameter, "is_causal")):
+        part = edit.node(operator.getitem, (chosen, position), values[position])
+        if name in positional:
+            call.node.update_arg(call.first + positional.index(name), part)
+        else:
+            call.node.update_kwarg(name, part)
 
 
 # These run on the host in each call.

@@ -1,7 +1,7 @@
 """Splits a joint graph into forward and backward, after rewrites that make the backward read less."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -37,16 +37,26 @@ _SELECTIONS = {
 }
 
 
+class Freedoms(NamedTuple):
+    """What the user's settings allow the rewrites."""
+
+    fuse_random: bool
+    by_batch: bool  # to choose by the size or the contents of a batch, which changes its rows' rounding
+    may_wait: bool  # for the GPU, which no CUDA graph can
+
+
+def rewrite_for_inference(graph: Graph, freedoms: Freedoms) -> None:
+    saturate_mx_casts(graph)
+    speed_up(graph)
+    if freedoms.by_batch:
+        chunk_logits(graph)
+        if freedoms.may_wait:
+            drop_plain_masks(graph)
+
+
 def partition(
-    joint: GraphModule,
-    inputs: Any,
-    *,
-    num_fwd_outputs: int,
-    fuse_random: bool,
-    may_wait: bool,
-    **options: Any,
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, freedoms: Freedoms, **options: Any
 ) -> Any:
-    """With `may_wait` the forward may make the host wait for the GPU, which no CUDA graph can hold."""
     graph = joint.graph
     graph.eliminate_dead_code()
     check_gradients_are_only_read(graph)
@@ -74,7 +84,7 @@ def partition(
         return list(filter(is_fused, calls(graph, *targets)))
 
     def can_seed(node: Node) -> bool:
-        return fuse_random and is_uniform_draw(node) and is_fused(node)
+        return freedoms.fuse_random and is_uniform_draw(node) and is_fused(node)
 
     for node in fused(*_MAX_POOLS):
         _save_pool_offsets(node)
@@ -90,7 +100,7 @@ def partition(
     speed_up(graph)  # Late, as it merges nodes of the backward with their equals in the forward.
     for node in fused(*recomputation.NORMS):
         recomputation.let_norm_be_repeated(node)
-    if not torch_private.traces_backward_again():
+    if by_batch := freedoms.by_batch and not torch_private.traces_backward_again():
         chunk_logits(graph)
     for gradient in dict.fromkeys(outputs(graph)[num_fwd_outputs:]):
         if gradient is not None and gradient.target in CASTS:
@@ -104,7 +114,7 @@ def partition(
         halves = Halves(joint, inputs, num_fwd_outputs, **options)
     recomputation.restore_norms(halves.forward.graph)
     keep_draws(halves, can_seed)
-    if may_wait and not torch_private.traces_backward_again():
+    if by_batch and freedoms.may_wait:
         drop_plain_masks(halves.forward.graph, halves.backward.graph, halves.save)
     halves.save_old_values({node.name for node in written})
     for buffer, stand_in in buffers.items():
