@@ -1,4 +1,4 @@
-"""How sorts and top-k become nodes. A block sorts a row on the chip; ATen takes longer rows."""
+"""How sorts and top-k become nodes. A block or a cluster sorts a row on the chip; ATen takes longer rows."""
 
 from __future__ import annotations
 
@@ -24,10 +24,19 @@ _SORTED = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.
 _SORTED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
-def longest_sorted(dtype: torch.dtype, options: CompilerOptions) -> int:
+def longest_in_block(dtype: torch.dtype, options: CompilerOptions) -> int:
     """The keys of a row fit the registers of 512 threads, and half of a block's shared memory."""
     fitting = min(64 << 10, options.target.shared_per_block // 2) // (16 if dtype.itemsize > 4 else 8)
     return 1 << fitting.bit_length() - 1
+
+
+def largest_cluster(options: CompilerOptions) -> int:
+    """Clusters of more than eight blocks are not sure to be resident."""
+    return min(options.target.max_cluster, 8)
+
+
+def longest_sorted(dtype: torch.dtype, options: CompilerOptions) -> int:
+    return longest_in_block(dtype, options) * largest_cluster(options)
 
 
 def _resized(shape: Shape, dim: int, *sizes: Size) -> Shape:
@@ -109,5 +118,8 @@ def _sort(site: Site, source: Ref, dim: int, descending: bool, _: bool) -> list[
 def _topk(site: Site, source: Ref, _: SizeEntry, dim: int, largest: bool, __: bool) -> list[Node]:
     if (x := _keys(site, source)) is None:
         return []
-    longest = longest_sorted(x.dtype, site.scope.options)
-    return _top(x, dim, int(site.shape[dim]), largest, longest)
+    options, k, length = site.scope.options, int(site.shape[dim]), x.shape[dim]
+    found = _top(x, dim, k, largest, longest_in_block(x.dtype, options))
+    if found or length > longest_sorted(x.dtype, options):
+        return found
+    return ranked(x, positions(x.shape, dim), dim, k, largest, length)

@@ -57,6 +57,18 @@ def test_an_index_for_each_element(device, way):
     check(Executor(fd.program, WAYS[way]), fd, inputs, device)
 
 
+@pytest.mark.parametrize(
+    ("columns", "dtype"),
+    [(1, F32), (3, F32), (4, F32), (24, F32), (2, torch.float64), (1, torch.int64)],
+    ids=str,
+)
+def test_lanes_that_add_to_one_row(device, columns, dtype):
+    index = (torch.rand(1001) ** 8 * 30).long()
+    inputs = [exact(30, columns, dtype=dtype), index, exact(1001, columns, dtype=dtype)]
+    fd = recorded(by_rows("sum"), inputs)
+    check(Executor(fd.program, WAYS["atomics"]), fd, inputs, device)
+
+
 def test_a_few_rows_take_most_values(device):
     index = torch.where(torch.rand(9000) < 0.8, 7, (torch.rand(9000) ** 4 * 40).long()) - 40
     inputs = [exact(40, 4), index, exact(9000, 4)]

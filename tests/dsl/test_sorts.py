@@ -44,6 +44,9 @@ def device(backend, device):
         ((50, 6), 0, torch.float64, True),
         ((3, 300), 1, torch.int64, False),
         ((3, 40), 1, torch.int8, True),
+        ((2, 4001), 1, F32, True),
+        ((3000,), 0, BF16, False),
+        ((1500, 3), 0, torch.float64, False),
     ],
     ids=str,
 )
@@ -61,6 +64,7 @@ def test_sort(device, shape, dim, dtype, descending):
         ((5, 60), 1, BF16, True),
         ((3, 900), 5, F32, False),
         ((4, 200), 50, F32, True),
+        ((2, 4000), 2500, F32, True),
         ((2, 20_011), 50, F32, True),
         ((2, 20_011), 20, BF16, False),
         ((1, 30_000), 3, torch.int32, False),
@@ -89,6 +93,17 @@ def test_every_code_of_an_8_bit_float(device, dtype):
     assert not fd.explain([x]).library_calls
     values, indices = fd.execute([x])
     assert_ranked((values.float(), indices), x.float(), 0, False, 256)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((3, 65_536), F32), ((200, 9000), BF16), ((2, 30_001), torch.int64)]
+)
+def test_rows_that_fill_a_cluster(shape, dtype):
+    x = awkward(shape, dtype, "cuda")
+    fd = recorded(lambda fd, x: [fd.add_output(y) for y in fd.ops.sort(x, 1)], [x])
+    assert not fd.explain([x], target="h100").library_calls
+    assert_ranked(fd.execute([x]), x, 1, False, shape[1])
 
 
 def test_a_long_row_goes_to_aten():

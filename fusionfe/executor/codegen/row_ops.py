@@ -87,7 +87,9 @@ class RowStage:
         layout, elements, has_barrier = self.layout, element(self.elements), bool(self.cells)
         if isinstance(self.op.how, Ranking):
             sizes = layout.threads, layout.along, self.elements.length, kept_keys(self.op.how)
-            self.builder.emit(Collective("sort_row", "sort.cuh", sizes, (elements, *self.cells), has_barrier))
+            rank = [self.tile.tiles[self.geometry.swept]] if layout.along > layout.threads else []
+            operands: tuple[Load | Index, ...] = (elements, *self.cells, *rank)
+            self.builder.emit(Collective("sort_row", "sort.cuh", sizes, operands, has_barrier))
             return
         shape = layout.threads, layout.teams, layout.along, layout.stride, layout.in_warp, *layout.elements
         if self.geometry.looks_back:

@@ -26,6 +26,10 @@ def state_bytes(op: RowOp) -> int:
     return word * len(dtypes)
 
 
+def only_sorts(nest: Nest) -> bool:
+    return all(isinstance(op.how, Ranking) for op in nest.row_ops)
+
+
 def kept_keys(ranking: Ranking) -> int:
     """A power of two. It is far too many for a count that is a symbol, which then needs no guard."""
     return 1 << (ranking.count - 1).bit_length() if isinstance(ranking.count, int) else 1 << 20
@@ -36,6 +40,7 @@ class RowLayout:
     """A block has `teams` x `along` x `stride` threads, each with `steps` x `run` x `columns` elements.
 
     A row goes through the steps, within each through the threads `along` it, and within each through its run.
+    The threads along a sorted row may be all those of a cluster.
     """
 
     threads: int
@@ -87,10 +92,16 @@ def row_layout(nest: Nest, schedule: Schedule) -> RowLayout:
     sorts, is_last = any(isinstance(op.how, Ranking) for op in nest.row_ops), sweep is tilings[-1]
     elements = (1, batch * vector, 1) if sorts else (batch, vector, 1) if is_last else (1, batch, vector)
     threads = -(-schedule.threads // WARP) * WARP
-    layout = RowLayout(threads, teams, sweep.threads, stride, *elements, sweep.grid == Grid.TILES)
-    if sweep.blocks > 1 or sweep.grid == Grid.CLUSTER or batch * vector > _MOST_ELEMENTS:
+    along = sweep.threads * sweep.blocks
+    layout = RowLayout(threads, teams, along, stride, *elements, sweep.grid == Grid.TILES)
+    if sweep.blocks > 1 and sweep.grid == Grid.CLUSTER:
+        if nest.reductions or not only_sorts(nest) or sweep.threads != threads:
+            raise Infeasible("a row in a cluster can only be sorted, and by whole blocks")
+    elif sweep.blocks > 1 or sweep.grid == Grid.CLUSTER:
         raise Infeasible("a scan or a sort keeps a row in the registers of one block")
-    if sorts and (not is_last or layout.looks_back or (sweep.threads * layout.run).bit_count() != 1):
+    if batch * vector > _MOST_ELEMENTS:
+        raise Infeasible("a thread cannot hold so much of a row")
+    if sorts and (not is_last or layout.looks_back or (along * layout.run).bit_count() != 1):
         raise Infeasible("a sort needs a power of two of neighbouring threads, and of keys in each")
     if layout.looks_back and (
         nest.reductions or sweep.serial != batch or threads < _FEWEST_LOOKING * layout.groups

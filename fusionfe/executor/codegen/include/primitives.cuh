@@ -85,6 +85,15 @@ DEV u32 cvt_halves_from_e2m1(u16 pair) {
 DEV u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEV u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 
+// For the lanes that happen to be together in a branch, which may be any that include the caller.
+
+DEV u32 lanes_present() { return __activemask(); }
+DEV bool any_among(u32 lanes, bool holds) { return __any_sync(lanes, holds); }
+DEV u32 equals_among(u32 lanes, u64 value) { return __match_any_sync(lanes, value); }
+// What an absent lane gives is undefined.
+DEV u32 shuffle_among(u32 lanes, u32 value, int lane) { return __shfl_sync(lanes, value, lane); }
+DEV int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
+
 // Shared memory.
 
 extern __shared__ __align__(16) char shared_arena[];

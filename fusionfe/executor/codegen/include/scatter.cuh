@@ -1,5 +1,6 @@
 // Stores that join their value with what is there, by the Op of a reduction state S.
 #pragma once
+#include "combine.cuh"
 #include "reduce.cuh"
 
 template <class A, class B> constexpr bool IS_SAME = false;
@@ -31,13 +32,38 @@ template <class Op, class T> DEV void update_seen(T* to, T value, T old) {
   }
 }
 
+// Atomics at one address take turns, so the lanes that share one first add up their values.
+// True in the lane that is left with the sums.
+template <class T, int N> DEV bool gather_in_warp(const T* to, T (&sums)[N]) {
+  const u32 lanes = lanes_present(), lane = threadIdx.x % 32, low = u32(u64(to));
+  // A look at two other lanes spares most warps the search. It finds rows of up to 4, and of 6, 8, 12 or 16 lanes.
+  const auto meets = [=](int other) { return shuffle_among(lanes, low, other) == low && lanes >> other & 1; };
+  if (!any_among(lanes, meets(lane ^ 16) | meets((lane + 12) % 32))) return true;
+  const u32 peers = equals_among(lanes, u64(to));
+  // Each lane points to its next peer, and each round doubles how many of them its sums cover.
+  for (int next = lowest_bit(peers & ~1u << lane); any_among(lanes, next >= 0);) {
+    const int from = next < 0 ? lane : next;
+    UNROLL for (int k = 0; k < N; k++) {
+      const T more = map_words(sums[k], [=](u32 word, int) { return shuffle_among(lanes, word, from); });
+      if (next >= 0) sums[k] += more;
+    }
+    next = shuffle_among(lanes, next, from);
+  }
+  return lowest_bit(peers) == lane;
+}
+
 template <class S, class T, int N> DEV void update_atomic(T* to, const T (&values)[N]) {
   if constexpr (!IS_SAME<typename S::Op, Plus>) {
     const auto old = load_vector<N, COHERENT>(to);
     UNROLL for (int k = 0; k < N; k++) update_seen<typename S::Op>(to + k, values[k], old[k]);
-  } else if constexpr (IS_SAME<T, float> && N % 4 == 0) {
-    UNROLL for (int k = 0; k < N; k += 4) reduce_add_4(to + k, values + k);
   } else {
-    UNROLL for (int k = 0; k < N; k++) reduce_add(to + k, values[k]);
+    T sums[N];
+    UNROLL for (int k = 0; k < N; k++) sums[k] = values[k];
+    if (!gather_in_warp(to, sums)) return;
+    if constexpr (IS_SAME<T, float> && N % 4 == 0) {
+      UNROLL for (int k = 0; k < N; k += 4) reduce_add_4(to + k, sums + k);
+    } else {
+      UNROLL for (int k = 0; k < N; k++) reduce_add(to + k, sums[k]);
+    }
   }
 }

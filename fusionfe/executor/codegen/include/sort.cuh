@@ -1,4 +1,4 @@
-// Bitonic sorting of a row that lies in registers. All threads of the block must call `sort_row`.
+// Bitonic sorting of a row that lies in registers. All threads of the block, or of its cluster, must call `sort_row`.
 #pragma once
 #include "combine.cuh"
 
@@ -85,11 +85,28 @@ template <int N, int KEPT, class K> DEV void sort_own(K* keys) {
   }
 }
 
+// With a thread of another block. The first barrier also shows that this block has started.
+template <int THREADS, int N, class K> DEV void swap_with_peer(const K* ours, K* theirs, u32* cells, int partner) {
+  constexpr int WORDS = sizeof(K) / 4;
+  cluster_sync();
+  UNROLL for (int i = 0; i < N; i++) {
+    const auto words = bit_cast<StateWords<K>>(ours[i]);
+    UNROLL for (int w = 0; w < WORDS; w++)
+      store_to_peer(cells + (i * WORDS + w) * THREADS + partner % THREADS, partner / THREADS, words.w[w]);
+  }
+  cluster_sync();
+  UNROLL for (int i = 0; i < N; i++)
+    theirs[i] = map_words(K(), [=](u32, int w) { return cells[(i * WORDS + w) * THREADS + threadIdx.x]; });
+}
+
 // Meets the thread whose number differs in the bits of `mask`, and keeps the lesser or the greater of each pair.
-template <int THREADS, int TEAM, int N, bool MIRRORED, class K> DEV void exchange(K* keys, K* cells, int mask, bool keeps_lesser) {
+template <int THREADS, int TEAM, int N, bool MIRRORED, class K>
+DEV void exchange(K* keys, K* cells, int number, int mask, bool keeps_lesser) {
   K theirs[N];
   if (TEAM <= 32 || mask < 32) {
     UNROLL for (int i = 0; i < N; i++) theirs[i] = map_words(keys[i], [mask](u32 word, int) { return shuffle_xor(word, mask); });
+  } else if (TEAM > THREADS && mask >= THREADS) {
+    if constexpr (TEAM > THREADS) swap_with_peer<THREADS, N>(keys, theirs, (u32*)cells, number ^ mask);
   } else {
     __syncthreads();
     UNROLL for (int i = 0; i < N; i++) cells[i * THREADS + threadIdx.x] = keys[i];
@@ -104,14 +121,16 @@ template <int THREADS, int TEAM, int N, bool MIRRORED, class K> DEV void exchang
 
 // TEAM neighbouring threads each have N keys of a row, and get N neighbours of the sorted row.
 // If KEPT is at most N, only the first thread's first KEPT are right.
-template <int THREADS, int TEAM, int N, int KEPT, class K> DEV void sort_row(K* keys, K* cells = nullptr) {
+// A team of more than THREADS is a cluster, in which this block has that `rank`.
+template <int THREADS, int TEAM, int N, int KEPT, class K> DEV void sort_row(K* keys, K* cells = nullptr, int rank = 0) {
+  const int number = rank * THREADS + threadIdx.x;
   sort_own<N, KEPT>(keys);
   NO_UNROLL for (int half = 1; half < TEAM; half *= 2) {
     if constexpr (KEPT <= N) {
-      exchange<THREADS, TEAM, KEPT, true>(keys, cells, half, true);
+      exchange<THREADS, TEAM, KEPT, true>(keys, cells, number, half, true);
     } else {
-      exchange<THREADS, TEAM, N, true>(keys, cells, 2 * half - 1, !(threadIdx.x & half));
-      NO_UNROLL for (int d = half / 2; d > 0; d /= 2) exchange<THREADS, TEAM, N, false>(keys, cells, d, !(threadIdx.x & d));
+      exchange<THREADS, TEAM, N, true>(keys, cells, number, 2 * half - 1, !(number & half));
+      NO_UNROLL for (int d = half / 2; d > 0; d /= 2) exchange<THREADS, TEAM, N, false>(keys, cells, number, d, !(number & d));
     }
     merge_bitonic<(KEPT < N ? KEPT : N)>(keys);
   }

@@ -42,6 +42,13 @@ DEV float divide_approx(float a, float b) { return a / b; }
 DEV u32 shuffle(u32 value, int lane) { return emulator::machine->shuffle(value, lane & 31); }
 DEV u32 shuffle_xor(u32 value, int mask) { return shuffle(value, threadIdx.x ^ mask); }
 
+// Threads run ahead of each other here, so in a branch each is alone.
+DEV u32 lanes_present() { return 1u << threadIdx.x % 32; }
+DEV bool any_among(u32, bool holds) { return holds; }
+DEV u32 equals_among(u32 lanes, u64) { return lanes; }
+DEV u32 shuffle_among(u32, u32 value, int) { return value; }
+DEV int lowest_bit(u32 bits) { return __builtin_ffs(bits) - 1; }
+
 DEV char* shared_memory() { return emulator::machine->shared; }
 
 template <int BYTES, Hint = CACHED> DEV Bits<BYTES> load_bits(const void* p) {

@@ -21,7 +21,7 @@ from fusionfe.executor.schedule.schedule import ALL, WARP, Infeasible, Schedule,
 from fusionfe.ir.expr import Ranking
 from fusionfe.ir.layout import VECTOR_BYTES
 from fusionfe.ir.nest import Nest
-from fusionfe.ir.sorts import FEW
+from fusionfe.ir.sorts import FEW, largest_cluster, longest_in_block
 from fusionfe.options import CompilerOptions
 
 _STATE_BYTES = 128  # of a thread's elements
@@ -58,11 +58,18 @@ def _sorted_rows(matrix: Matrix, kept: int, options: CompilerOptions) -> Iterato
     )
     while each > max(4, kept * (kept <= FEW)) and rows * length < each * filling // 2:
         each //= 2
-    each = clamp(each, length // 512, length)
-    widest = min(VECTOR_BYTES // max(op.inputs[0].dtype.itemsize for op in matrix.nest.row_ops), 8)
-    vector = matrix.space.aligned_vector(min(widest, each))
-    threads = length // each
-    yield matrix.reducing(vector, threads, max(128 // threads, 1), each // vector, _staging(True))
+    keys = max((op.inputs[0].dtype for op in matrix.nest.row_ops), key=lambda dtype: dtype.itemsize)
+    needed = blocks = max(length // longest_in_block(keys, options), 1)
+    # Few rows are spread further, since a step takes as long as the keys of one SM do.
+    while kept > FEW and length > 1024 * blocks and 2 * rows * blocks <= options.target.sms:
+        blocks *= 2
+    for count in dict.fromkeys([clamp(blocks, needed, largest_cluster(options)), needed]):
+        part = length // count
+        own = clamp(each, part // 512, part)
+        vector = matrix.space.aligned_vector(min(VECTOR_BYTES // keys.itemsize, 8, own))
+        threads = part // own
+        schedule = matrix.reducing(vector, threads, max(128 // threads, 1), own // vector, _staging(True))
+        yield schedule.split(count, cluster=True)
 
 
 def _is_starved(matrix: Matrix, blocks: int, rounds: int, options: CompilerOptions) -> bool:
