@@ -52,6 +52,19 @@ def test_values_and_gradients(compiled, device, graphs, name):
     assert not [x for graph in graphs for x in graph.left_to_aten if x.reason != "it runs on cpu"]
 
 
+def test_rows_that_edges_pick_are_saved_once(compiled, device):
+    def fn(x, weight, edges):
+        return torch.zeros_like(x).index_add(0, edges[1], x.index_select(0, edges[0]) * weight[:, None])
+
+    x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((10, 8), (100,)))
+    edges, saved = torch.randint(10, (2, 100), device=device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        result = compiled(fn)(x, weight, edges)
+    assert x.shape in saved and (100, 8) not in saved
+    got, want = (torch.autograd.grad(y.square().sum(), (x, weight)) for y in (result, fn(x, weight, edges)))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
 def test_a_router_is_two_kernels(compiled, device, graphs):
     compiled(router)(torch.randn(64, 128, device=device), None)
     (report,) = graphs[0].explain()

@@ -100,6 +100,8 @@ def partition(
     speed_up(graph)  # Late, as it merges nodes of the backward with their equals in the forward.
     for node in fused(*recomputation.NORMS):
         recomputation.let_norm_be_repeated(node)
+    for node in fused(aten.index_select.default):
+        recomputation.repeat_gather_in_backward(node, forward)
     if by_batch := freedoms.by_batch and not torch_private.traces_backward_again():
         chunk_logits(graph)
     for gradient in dict.fromkeys(outputs(graph)[num_fwd_outputs:]):

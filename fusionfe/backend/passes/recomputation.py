@@ -11,7 +11,7 @@ from fusionfe import torch_private
 from fusionfe.backend.passes.rewrites import CASTS
 from fusionfe.fx.editing import Before, calls, picks
 from fusionfe.fx.rules import norms, rule_for
-from fusionfe.fx.traced import is_random, is_view, same, traced
+from fusionfe.fx.traced import example, is_random, is_view, same, traced
 
 aten = torch.ops.aten
 # For each norm: the op that repeats its last step, and the position of its weight, which the bias follows.
@@ -98,3 +98,16 @@ def repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
 
 def _is_pointwise(node: Node) -> bool:
     return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def repeat_gather_in_backward(gather: Any, forward: set[Node]) -> None:
+    """Rows that are picked many times, as a graph's nodes are by its edges, are saved only once.
+
+    torch's partitioner repeats `index` and `gather` by itself, but never `index_select`.
+    """
+    readers = [user for user in gather.users if user not in forward]
+    picked, rows = (example(traced(x).numel()) or 0 for x in (gather, gather.args[0]))
+    if gather in forward and readers and picked >= 2 * rows and all(map(_is_pointwise, readers)):
+        repeated = Before(min(readers)).node(gather.target, gather.args, traced(gather))
+        for reader in readers:
+            reader.replace_input_with(gather, repeated)

@@ -109,8 +109,9 @@ def _scanned_columns(matrix: Matrix, most: int, options: CompilerOptions) -> Ite
         capped(matrix.groups // vector, 1 << 20),
         clamp(most // vector, 1, 8 if vector > 1 else 16),
     )
-    if length <= batch or vectors >= 384 * sms:
-        # A thread for each column needs no exchange.
+    if length <= batch or (vectors >= 384 * sms and matrix.nest.large_loads):
+        # A thread for each column needs no exchange. But small operands are not loaded ahead, and it would
+        # wait for each in turn.
         yield matrix.reducing(vector, 1, 128, min(batch, length), _staging(length <= batch), blocks_per_sm=4)
     wish = clamp(power_below(vectors / (1.5 * sms)), max(16 // vector, 4), WARP)
     width = stripe(matrix, vector, wish)
