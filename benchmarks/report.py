@@ -125,9 +125,9 @@ def _verdicts(results: Json) -> list[Verdict]:
 
 def text(results: Json) -> str:
     """What matters most comes last, where a terminal leaves it in view."""
-    main, second, third, ordering, quantization = split(results)
+    main, second, third, swept, quantization = split(results)
     lines = []
-    for cases in filter(None, (second, ordering, quantization, third, main)):
+    for cases in filter(None, (second, swept, quantization, third, main)):
         lines += _text_table(cases, with_targets=cases is main or cases is third)
     for table in variants.tables(results["cases"]):
         lines += [*columns(table), ""]
@@ -179,7 +179,7 @@ def _markdown_table(cases: Sequence[Json], with_targets: bool) -> list[str]:
 
 
 def markdown(results: Json) -> str:
-    main, second, third, ordering, quantization = split(results)
+    main, second, third, swept, quantization = split(results)
     lines = [
         f"Device time in microseconds: {setting(results)}. Gain is the best peer's time over fusionfe's.",
         "",
@@ -190,8 +190,8 @@ def markdown(results: Json) -> str:
         lines += ["### Second set", "", *_markdown_table(second, False)]
     if third:
         lines += ["### Third set", "", *_markdown_table(third, True)]
-    if ordering:
-        lines += ["### Ordering set", "", *_markdown_table(ordering, False)]
+    if swept:
+        lines += ["### Sweeps", "", *_markdown_table(swept, False)]
     if quantization:
         lines += ["### Quantization set", "", *_markdown_table(quantization, False)]
     for heads, *rows in variants.tables(results["cases"]):

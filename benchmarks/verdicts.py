@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from .implementations import OURS, PEERS
 from .measure import Json
-from .workloads import MAIN, ORDERING, QUANTIZATION, SECOND, THIRD
+from .workloads import MAIN, QUANTIZATION, SECOND, SETS, SWEEPS, THIRD
 
 MEAN_OF_FLOOR = 0.85
 BEHIND_BEST_PEER = 1.03
 MEAN_SPEEDUP = 1.2
 CLIFF_RATIO, CLIFF_SLACK_US = 1.15, 1.0
-ORDERING_RATIO = 1.05
+SWEEP_RATIO = 1.05
 QUANTIZATION_OF_FLOOR, QUANTIZATION_RATIO = 0.8, 1.05
 # The peers that the second set is judged against.
 CLIFF_PEERS = ("eager", "inductor")
@@ -27,11 +27,9 @@ class Verdict:
 
 
 def split(results: Json) -> list[list[Json]]:
-    """The cases of each set: main, second, third, ordering and quantization."""
-    return [
-        [c for c in results["cases"] if _set_of(c) == name]
-        for name in ("main", "second", "third", "ordering", "quantization")
-    ]
+    """The cases of the main set, of the second, of the third, of the sweeps, and of the quantization set."""
+    groups = ["main"], ["second"], ["third"], SWEEPS, ["quantization"]
+    return [[c for c in results["cases"] if _set_of(c) in names] for names in groups]
 
 
 def _set_of(case: Json) -> str:
@@ -82,8 +80,8 @@ def behind_peer(case: Json) -> bool:
     ours, best = time_us(case, OURS), best_us(case, PEERS if strict else CLIFF_PEERS)
     if ours is None or best is None:
         return False
-    if _set_of(case) == "ordering":
-        return ours > best * ORDERING_RATIO + 1
+    if _set_of(case) in SWEEPS:
+        return ours > best * SWEEP_RATIO + 1
     if _set_of(case) == "quantization":
         return ours > best * QUANTIZATION_RATIO
     return ours > (best * BEHIND_BEST_PEER if strict else best * CLIFF_RATIO + CLIFF_SLACK_US)
@@ -99,7 +97,7 @@ def _launches_too_often(case: Json) -> bool:
 
 
 def judge(results: Json) -> list[Verdict]:
-    main, second, third, ordering, quantization = split(results)
+    main, second, third, swept, quantization = split(results)
     verdicts = []
     if main:
         mean = geometric_mean(of_floor(case, OURS) for case in main) or 0
@@ -134,9 +132,10 @@ def judge(results: Json) -> list[Verdict]:
         ]
     if third:
         verdicts.append(_each("third: each row meets its target", third, len(THIRD), (), misses_target))
-    if ordering:
-        criterion = f"ordering: none over {ORDERING_RATIO}x the faster of eager and Inductor + 1 us"
-        verdicts.append(_each(criterion, ordering, len(ORDERING), CLIFF_PEERS, behind_peer))
+    for name in SWEEPS:
+        if cases := [case for case in swept if _set_of(case) == name]:
+            criterion = f"{name}: none over {SWEEP_RATIO}x the faster of eager and Inductor + 1 us"
+            verdicts.append(_each(criterion, cases, len(SETS[name]), CLIFF_PEERS, behind_peer))
     if quantization:
         mean, total = geometric_mean(of_floor(case, OURS) for case in quantization) or 0, len(QUANTIZATION)
         criterion = f"quantization: geometric mean at least {QUANTIZATION_OF_FLOOR:.0%} of the floor"

@@ -47,6 +47,7 @@ class CompilerOptions(Options):
     """What is passed down through the stages. Tests and the tuning sweep set the fields that users cannot."""
 
     deterministic: bool = False  # as `torch.use_deterministic_algorithms` has set it
+    dependent_launches: bool = False  # Short kernels start before those ahead of them have ended.
     planned_for: Target | None = None  # in place of the GPU that runs the kernels
     verify: bool = field(default_factory=lambda: os.environ.get("FUSIONFE_VERIFY") == "1")
     force: Callable[[Any, Any], Any] | None = None

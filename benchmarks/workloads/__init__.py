@@ -10,9 +10,20 @@ from .base import DropoutWorkload, Workload
 from .functions import TorchFunction
 from .ordering import ORDERING
 from .quantization import QUANTIZATION
+from .reuse import REUSE
 from .third import THIRD
 
-__all__ = ["MAIN", "SECOND", "SETS", "THIRD", "DropoutWorkload", "TorchFunction", "Workload", "select"]
+__all__ = [
+    "MAIN",
+    "SECOND",
+    "SETS",
+    "SWEEPS",
+    "THIRD",
+    "DropoutWorkload",
+    "TorchFunction",
+    "Workload",
+    "select",
+]
 
 MAIN: list[Workload] = [
     simple.BiasGelu((16384, 4096), target=0.95),
@@ -107,12 +118,16 @@ SECOND: list[Workload] = [
     simple.SumMiddle((4096, 3, 1024)),
 ]
 
+SWEEPS = ("ordering", "reuse")
+"""The sets that vary one kind of work, and in which no row may lose to a peer."""
+
 SETS = {
     "main": MAIN,
     "second": SECOND,
     "third": THIRD,
     "ordering": ORDERING,
     "quantization": QUANTIZATION,
+    "reuse": REUSE,
     "all": MAIN + SECOND + THIRD,
 }
 

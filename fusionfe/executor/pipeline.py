@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from fusionfe.executor.codegen import Launch
 from fusionfe.executor.executable import Executable, link, verify_executable
@@ -14,6 +15,7 @@ from fusionfe.executor.segment import Segment, segment
 from fusionfe.executor.signature import Signature
 from fusionfe.ir.graph import Call, Graph
 from fusionfe.ir.lowering import lower
+from fusionfe.ir.nest import HorizontalFusion, Nest
 from fusionfe.ir.verify import verify_graph
 from fusionfe.options import CompilerOptions
 from fusionfe.records import verify
@@ -34,13 +36,24 @@ def without_collector() -> Iterator[None]:
 
 def segmented(
     program: Program, signature: Signature, options: CompilerOptions
-) -> tuple[Graph, list[Segment]]:
+) -> tuple[Graph, list[Segment], CompilerOptions]:
+    """With the options for its kernels."""
     if options.verify:
         verify(program)
     graph = lower(program, signature.arguments, signature.number, options)
     if options.verify:
         verify_graph(graph)
-    return graph, segment(graph, options)
+    segments = segment(graph, options)
+    return graph, segments, _for_kernels(segments, options)
+
+
+def _for_kernels(segments: list[Segment], options: CompilerOptions) -> CompilerOptions:
+    """Around products with a few rows, the memory would lie idle between one kernel and the next."""
+    steps = (s.step.nests[0] if isinstance(s.step, HorizontalFusion) else s.step for s in segments)
+    has_products = any(isinstance(step, Nest) and step.products for step in steps)
+    return (
+        replace(options, dependent_launches=True) if has_products and options.target.arch >= 90 else options
+    )
 
 
 def _linked(
@@ -57,7 +70,7 @@ def plan_program(
 ) -> tuple[Graph, list[Segment], Executable]:
     """With each segment's first schedule. Nothing is compiled."""
     with without_collector():
-        graph, segments = segmented(program, signature, options)
+        graph, segments, options = segmented(program, signature, options)
         work = [s.step if isinstance(s.step, Call) else next(candidates(s.step, options)) for s in segments]
         return graph, segments, _linked(graph, work, signature, options)
 
@@ -66,7 +79,7 @@ def compile_program(
     program: Program, signature: Signature, runtime: Runtime, options: CompilerOptions
 ) -> tuple[Executable, dict[Launch, LoadedKernel]]:
     with without_collector():
-        graph, segments = segmented(program, signature, options)
+        graph, segments, options = segmented(program, signature, options)
     best = load_best([s.step for s in segments if not isinstance(s.step, Call)], runtime, options)
     launches = map(list, best)
     work = [s.step if isinstance(s.step, Call) else next(launches) for s in segments]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusionfe.ir.dag import Interned, post_order
-from fusionfe.ir.index import Axis, Index, Loaded
+from fusionfe.ir.index import Axis, Index, Loaded, open_conditions
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import Size, value_of
 from fusionfe.records.dtypes import Number, convert_number
@@ -298,6 +298,20 @@ class RowResult(Expr):
 
     def rebuild(self, rename: Rename, move: Move) -> Expr:
         return RowResult(self.dtype, rename(self.state), self.number)
+
+
+def decided(e: Expr) -> Expr:
+    """Without the conditions that bounds decide."""
+    match e:
+        case Holds():
+            mask = open_conditions(e.mask)
+            return Holds(e.dtype, mask) if mask else literal(mask is not None, torch.bool)
+        case Load():
+            mask = open_conditions(e.mask)
+            return literal(0, e.dtype) if mask is None else Load(e.dtype, e.buffer, e.offset, mask)
+        case Op(name="where", inputs=(Literal(value=holds), chosen, other)):
+            return chosen if holds else other
+    return e
 
 
 _operands = attrgetter("operands")

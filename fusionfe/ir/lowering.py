@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusionfe.ir import nodes, scans, scatters, sorts  # noqa: F401 (They register their lowerings.)
+from fusionfe.ir import convolutions, nodes, products, scans, scatters, sorts  # noqa: F401 (They register their lowerings.)
 from fusionfe.ir.expr import Parameter
 from fusionfe.ir.graph import Argument, Call, Formula, Graph, Node, Read, View
 from fusionfe.ir.layout import Buffer, Layout
@@ -203,12 +203,27 @@ class _Lowering:
         return copy.retyped(dtype, shape) or fresh(nothing, dtype, Layout.dense(shape))
 
     def _generated(self, record: Record) -> list[Value]:
-        if record.op not in OP_LOWERINGS:
+        if record.op not in OP_LOWERINGS or not record.results:
             return []
-        results = lower_record(Site(record, self.shapes.of(record.results[0]), self))
-        return [
-            fresh(cast(x, t.dtype), t.dtype, Layout.dense(x.shape)) for x, t in zip(results, record.types)
-        ]
+        layouts = self._library_layouts(record)
+        if any(layout.span != layout.numel for layout in layouts):
+            return []
+        results = lower_record(Site(record, layouts[0].shape, self))
+        return [fresh(cast(x, t.dtype), t.dtype, at) for x, t, at in zip(results, record.types, layouts)]
+
+    def _library_layouts(self, record: Record) -> list[Layout]:
+        layouts = [Layout.dense(self.shapes.of(result)) for result in record.results]
+        if record.op != "aten":
+            return layouts
+        declared = (self.shapes.values(entry[2]) for entry in record.args[3] if entry)
+        return [Layout(layout.shape, strides) for layout, strides in zip(layouts, declared)]
+
+    def in_memory(self, operand: Ref, order: Sequence[int] | None = None) -> Read:
+        dtype, shape = self.program.type_of(operand).dtype, self.values[operand].shape
+        if order is None:
+            view = self._call_argument(operand)
+            return Read(dtype, shape, view.buffer, view.layout)
+        return self.memory.seal(cast(self.node(operand), dtype), Layout.dense(shape, order))
 
     def is_expanded(self, operand: Operand, dim: int) -> bool:
         return not isinstance(operand, Ref) or self.values[operand].layout.strides[dim] == 0
@@ -232,10 +247,7 @@ class _Lowering:
         operands = list(dict.fromkeys(refs_in(record.args)))
         arguments = tuple(map(self._call_argument, operands))
         function = library_function(self.program, record, operands)
-        layouts = [Layout.dense(self.shapes.of(result)) for result in record.results]
-        if record.op == "aten":
-            declared = (self.shapes.values(entry[2]) for entry in record.args[3] if entry)
-            layouts = [Layout(layout.shape, strides) for layout, strides in zip(layouts, declared)]
+        layouts = self._library_layouts(record)
         results = tuple(Buffer(type.dtype, layout) for type, layout in zip(record.types, layouts))
         name = str(record.args[0]) if record.op == "aten" else record.op
         self.memory.effects[Call(name, function, arguments, results, record)] = None

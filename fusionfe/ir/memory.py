@@ -171,7 +171,7 @@ class Memory:
         update = source.dim, source.index, source.source, source.keep, source.combine, source.is_atomic
         return theirs, Scatter(source.dtype, source.shape, None, *update)
 
-    def seal(self, node: Node, layout: Layout) -> Node:
+    def seal(self, node: Node, layout: Layout) -> Read:
         """The same values, which a kernel must store before another reads them."""
         stored = Stored(node.dtype, layout, node, sealed=True)
         self.effects[stored] = None

@@ -11,7 +11,13 @@ from fusionfe.ir.expr import Expr, Folded, Load, Mask, Op, Reduced, RowOp, rewri
 from fusionfe.ir.index import ZERO, Axis, Index, Loaded
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import value_of
+from fusionfe.records.reduction_kinds import DOT
 from fusionfe.records.table import OPS
+
+TAP = "fma"
+"""The op that adds one product of a convolution to its total. Nothing else makes it."""
+
+MOST_TAPS = 64
 
 
 def instructions(op: str) -> int:
@@ -113,6 +119,7 @@ class Nest:
 
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
+    is_unrolled: bool = False  # Each point stands for a tile, which is written out.
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -125,6 +132,14 @@ class Nest:
     @cached_property
     def reductions(self) -> list[Reduced]:
         return [e for e in self.exprs if isinstance(e, Reduced)]
+
+    @cached_property
+    def products(self) -> list[Reduced]:
+        return [e for e in self.reductions if e.kind == DOT.name]
+
+    @cached_property
+    def taps(self) -> list[Op]:
+        return [e for e in self.exprs if isinstance(e, Op) and e.name == TAP]
 
     @cached_property
     def row_ops(self) -> list[RowOp]:

@@ -11,7 +11,7 @@ import torch
 from fusionfe.ir import bits, nodes
 from fusionfe.ir.dag import post_order
 from fusionfe.ir.expr import Expr, GeneratorState, Op, literal
-from fusionfe.ir.graph import Formula, Map, Node
+from fusionfe.ir.graph import Formula, Map, Node, Read
 from fusionfe.ir.index import ZERO, Index, Loaded, at
 from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
 from fusionfe.ir.propagation import as_index
@@ -34,6 +34,9 @@ class Scope(Protocol):
     draws: int  # the random ops so far that take their seed from torch's generator
 
     def node(self, operand: Operand, shape: Shape | None = None) -> Node: ...
+
+    def in_memory(self, operand: Ref, order: Sequence[int] | None = None) -> Read:
+        """The operand, stored if it is not yet. Given an order of its dims, it is a dense copy in that."""
 
     def is_expanded(self, operand: Operand, dim: int) -> bool:
         """Whether the operand is known to be the same all along a dim."""
@@ -84,6 +87,25 @@ def lowers(*names: str) -> Callable[[OpLowering], OpLowering]:
         return lowering
 
     return register
+
+
+_ATEN_LOWERINGS: dict[str, OpLowering] = {}
+
+
+def lowers_aten(*names: str) -> Callable[[OpLowering], OpLowering]:
+    """For calls of these ATen ops' default overloads. The lowering gets their arguments."""
+
+    def register(lowering: OpLowering) -> OpLowering:
+        _ATEN_LOWERINGS.update({f"aten.{name}.default": lowering for name in names})
+        return lowering
+
+    return register
+
+
+@lowers("aten")
+def _aten(site: Site, overload: Any, args: Any, kwargs: Any, _: Any) -> Node | Sequence[Node]:
+    lowering = _ATEN_LOWERINGS.get(str(overload))
+    return lowering(site, *args, **dict(kwargs)) if lowering else []
 
 
 def lower_record(site: Site) -> list[Node]:

@@ -40,5 +40,7 @@ ARGMIN = ReductionKind("argmin", "ArgMin", ("value", "index"), _greatest, select
 WELFORD = ReductionKind("welford", "Welford", ("mean", "squares", "count"), lambda dtype: math.nan)
 # The greatest element and the sum of the exponentials relative to it. Only the scheduler makes these.
 SOFTMAX = ReductionKind("softmax", "MaxAndSumExp", ("maximum", "scaled"), _least)
+# The sum of the products of two 16-bit inputs, on the tensor cores. Only matrix products make these.
+DOT = ReductionKind("dot", "Sum", ("value",), lambda dtype: 0)
 
-REDUCTION_KINDS = {kind.name: kind for kind in (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN, WELFORD, SOFTMAX)}
+REDUCTION_KINDS = {kind.name: kind for kind in (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN, WELFORD, SOFTMAX, DOT)}

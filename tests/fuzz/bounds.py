@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from fusionfe.records import fp4
 from fusionfe.records.dtypes import FP4, compute_dtype, convert_tensor
 from fusionfe.records.elementwise import ELEMENTWISE, dtypes_of, evaluate
-from fusionfe.records.program import Const
+from fusionfe.records.program import Const, Ref
 from fusionfe.records.table import named
 from fusionfe.reference.evaluator import Evaluator
 
@@ -116,8 +116,43 @@ class Bounded(Evaluator):
             self._set(self.raw(args[0]), bound)
             return []
         results = super().compute(record)
+        if op in ("linear", "aten") or (op == "matmul" and results[0].itemsize == 2):
+            return self._bilinear(record, results)
         for x, bound in zip(results, self._bounds(record, results)):
             self._set(x, bound.reshape(x.shape) if bound.numel() == x.numel() else bound)
+        return results
+
+    def _bilinear(self, record, results):
+        """A product or a convolution, made again in float64, since ATen's may sum in 16 bits."""
+
+        def again(convert):
+            def value(arg):
+                if isinstance(arg, tuple):
+                    return list(map(value, arg))
+                return convert(*self._operand(arg)) if isinstance(arg, Ref) else getattr(arg, "value", arg)
+
+            function = record.args[0] if record.op == "aten" else getattr(F, record.op, torch.matmul)
+            made = function(*value(record.args[1] if record.op == "aten" else record.args))
+            return made[: len(results)] if isinstance(made, tuple) else [made]
+
+        exact, size, most, count = map(
+            again,
+            [
+                lambda x, bound: wide(x),
+                lambda x, bound: wide(x).abs(),
+                lambda x, bound: wide(x).abs() + bound,
+                lambda x, bound: torch.ones_like(wide(x)),
+            ],
+        )
+        for y, value, least, greatest, terms in zip(results, exact, size, most, count):
+            if y.numel():
+                y.copy_(value)
+                own = _ulps(_terms(int(terms.max())), least, torch.float32)
+                if record.op == "linear" and record.args[2]:  # A library may round before it adds the bias.
+                    own = own + _ulps(1, wide(self.raw(record.args[2])).abs(), y.dtype)
+                if record.op == "aten" and not all(x.isfinite().all() for x in size):
+                    own = own + _UNKNOWN  # Whether the zeros of the padding meet an infinity is not fixed.
+                self._set(y, _unrounded(greatest - least + own, y))
         return results
 
     def output(self, ref):

@@ -38,6 +38,8 @@ def check(case, backend="emulator"):
 
 def _options(case, target):
     options = CompilerOptions(verify=True, literal_shapes=case.literal_shapes)
+    if any(f".{op}(" in line for op in ("linear", "aten", "broadcast") for line in case.lines):
+        options = replace(options, launch_bytes=16)  # Or these would get no register tiles.
     if not case.schedules:
         return options
     rng = random.Random(case.schedules)
@@ -50,7 +52,7 @@ def _options(case, target):
             options,
             smallest_donation=0,
             shortest_row=2,
-            launch_bytes=rng.choice([16, 1024, options.launch_bytes]),
+            launch_bytes=min(rng.choice([16, 1024, options.launch_bytes]), options.launch_bytes),
             fewest_horizontal=2,
             most_blocks=rng.choice([4, options.most_blocks]),
         )
@@ -100,6 +102,9 @@ def _counted(seen, step, kernel, function):
             "scans and sorts": geometry.nest.row_ops,
             "looking back": geometry.looks_back,
             "segments": geometry.nest.folds,
+            "products": geometry.product,
+            "windows": geometry.nest.taps and geometry.nest.is_unrolled,
+            "pairs": not geometry.nest.taps and geometry.nest.is_unrolled,
             "scatters": any(store.operands for store in geometry.nest.stores),
             "peeled": geometry.peel,
             "by columns": any(not combine.by_rows for combine in combines),

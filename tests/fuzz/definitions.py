@@ -9,6 +9,7 @@ from fusionfe.records.table import VIEWS
 from tests.fuzz.builder import DTYPES, MOST_ELEMENTS, Builder
 from tests.fuzz.cases import Input
 
+aten = torch.ops.aten
 _STEPS = {}
 _UNARY = [
     *["neg", "abs", "relu", "tanh", "sigmoid", "exp", "sin"] * 3,
@@ -37,7 +38,9 @@ def step(weight, rank=0):
 def random_case(rng):
     b = Builder(rng)
     # Left to chance, these would seldom meet tensors that are large enough for their schedules.
-    if b.chance(0.45):
+    if b.chance(0.12):
+        _keep(b, rng.choice([skinny_product, depthwise, all_pairs])(b))
+    elif b.chance(0.45):
         x = b.input(b.large_shape(), rng.choice([torch.float32, torch.bfloat16, None]))
         steps = [group_norm, batch_norm, norm, norm_backward, transposed_operand, reduction, loss, masked]
         steps += [
@@ -523,6 +526,74 @@ def library(b, x):
     if max(b.shape(x)[-1]) > 1100:
         return None
     return b.ops.matmul(x, b.input([b.shape(x)[-1], b.size(16)], x.type.dtype))
+
+
+# Work that reuses its operands. These start a definition, and make their own inputs.
+
+
+def skinny_product(b):
+    rng, ops, dtype = b.rng, b.ops, b.rng.choice([torch.bfloat16] * 3 + [torch.float16] * 2 + [torch.float32])
+    rows = [tuple(min(n, 16) for n in b.size(rng.choice([1, 8, 16])))]
+    rows = rows if b.chance(0.8) else [b.fixed(2), tuple(n // 2 for n in rows[0])]
+    depth, count = tuple(8 * n for n in b.size(64)), tuple(n + 16 for n in b.size(64))
+    x, results = b.input([*rows, depth], dtype), []
+    if b.chance(0.4):
+        x = norm(b, x, [x.ndim - 1])[-1]
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        count = count if b.chance(0.6) else tuple(n + 16 for n in b.size(48))
+        weight = b.input([count, depth], rng.choice([dtype, dtype, torch.int8, torch.uint8]))
+        if weight.type.dtype == torch.uint8:
+            weight = (ops.cast(ops.bitwise_and(weight, 15), dtype) - 8.0) * b.input([count, b.one], dtype)
+        weight = ops.cast(weight, dtype) if weight.type.dtype != dtype else weight
+        y = ops.linear(x, weight, b.input([count], dtype) if b.chance(0.3) else None)
+        results += [y * results.pop() if results and b.shape(results[-1]) == b.shape(y) else y]
+    return results
+
+
+def depthwise(b):
+    rng, rank = b.rng, b.rng.choice([1, 2, 2, 2])
+    dtype, channels = rng.choice([torch.bfloat16, torch.float16, torch.float32]), rng.choice([2, 3, 4, 8, 12])
+    window = [rng.choice([1, 2, 3, 3, 5]), rng.choice([2, 3, 3, 4, 5])][-rank:]
+    strides, padding, dilation = (
+        [rng.choice(c) for _ in window] for c in ((1, 1, 2, 3), (0, 1, 2), (1, 1, 1, 2))
+    )
+    spans = [(size - 1) * step + 1 for size, step in zip(window, dilation)]
+    pixels = [tuple(max(n, span) for n in b.size(24 if rank == 2 else 130)) for span in spans]
+    sizes = zip(pixels, spans, padding, strides)
+    made = [tuple((n + 2 * edge - span) // step + 1 for n in size) for size, span, edge, step in sizes]
+    first, order = [tuple(max(n, 1) for n in b.size(4)), b.fixed(channels)], [0, *range(2, rank + 2), 1]
+    order = order if b.chance(0.6) else sorted(order)
+
+    def image(pixels):
+        x = b.input([[*first, *pixels][dim] for dim in order], dtype)
+        return b.ops.permute(x, [order.index(dim) for dim in range(rank + 2)])
+
+    def declared(shape):
+        steps = [b.product(shape[d] for d in order[order.index(dim) + 1 :]) for dim in range(rank + 2)]
+        return dtype, b.extents(shape), b.extents(steps)
+
+    x, weight = image(pixels), b.input([b.fixed(n) for n in (channels, 1, *window)], dtype)
+    settings = strides, padding, dilation, False, [0] * rank, channels
+    if b.chance(0.5):
+        return b.ops.aten(
+            aten.convolution.default, [x, weight, None, *settings], {}, [declared(first + made)]
+        )
+    args = [image(made), x, weight, None, *settings, [True, True, False]]
+    layouts = [declared(first + pixels), declared(b.shape(weight)), None]
+    return b.ops.aten(aten.convolution_backward.default, args, {}, layouts)[:2]
+
+
+def all_pairs(b):
+    rng, ops, width = b.rng, b.ops, b.size(b.rng.choice([3, 8, 24]))
+    left, right = (_as_float(b, b.input([b.size(64), width])) for _ in range(2))
+    pairs = ops.broadcast(left, [False, True, False]), ops.broadcast(right, [True, False, False])
+    d = rng.choice([ops.sub, ops.mul])(*pairs)
+    total = rng.choice([ops.sum, ops.sum, ops.max])(
+        d * d if b.chance(0.5) else d, [rng.choice([0, 2, 2])], True
+    )
+    if b.chance(0.3):
+        return ops.sum(d * total, [1])
+    return reduction(b, total) if b.chance(0.5) else total
 
 
 # Writes

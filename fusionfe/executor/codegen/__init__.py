@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusionfe.executor.codegen.barriers import place_barriers
+from fusionfe.executor.codegen.coalesce import coalesce
 from fusionfe.executor.codegen.cuda import render
 from fusionfe.executor.codegen.cuda_values import Operand
 from fusionfe.executor.codegen.hoist import hoist
@@ -41,7 +42,8 @@ class Launch:
 def generate(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> Launch:
     """`partials` are where a lone nest's deferred reductions go."""
     options, function = geometries[0].options, lower(geometries, partials)
-    for improve in PASSES:
+    is_written_out = any(geometry.product or geometry.nest.is_unrolled for geometry in geometries)
+    for improve in (*PASSES, coalesce) if is_written_out else PASSES:
         if options.verify:
             verify(function)
         function = replace(function, body=improve(function.body))

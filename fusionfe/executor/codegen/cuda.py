@@ -21,7 +21,6 @@ from fusionfe.ir.nest import Store
 from fusionfe.records.dtypes import is_narrow
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
-_BARRIERS = {"block": "__syncthreads", "cluster_arrive": "cluster_arrive", "cluster_wait": "cluster_wait"}
 _PRAGMAS = {ir.Loop.SERIAL: "NO_UNROLL", ir.Loop.RAGGED: "UNROLL_SOME"}
 _IS_NAME = re.compile(r"\w+(\[\w+\])?(\.m\d+\.\w+)?").fullmatch  # as short as a name for it would be
 
@@ -32,7 +31,7 @@ def _are_bits(dtype: torch.dtype, buffer: Buffer) -> bool:
 
 class _Renderer(Values):
     def __init__(self, function: ir.Function) -> None:
-        super().__init__(function.wide_indices)
+        super().__init__(function.wide_indices, function.is_dependent)
         self.function = function
         self.hints = dict(function.hinted)
         self.lines: list[str] = []
@@ -247,7 +246,10 @@ class _Renderer(Values):
         self.line(f"{loop} {first}[lane].{count} = {first}->{count};")
 
     def _barrier(self, barrier: ir.Barrier) -> None:
-        self.line(f"{_BARRIERS[barrier.kind]}();")
+        self.line(f"{'__syncthreads' if barrier.kind == 'block' else barrier.kind}();")
+
+    def _prefetch(self, prefetch: ir.Prefetch) -> None:
+        self.line(f"prefetch({self.address(self.pointer(prefetch.source.buffer), prefetch.source.offset)});")
 
     def _operand(self, operand: Load | Index) -> str:
         if not isinstance(operand, Load):
@@ -307,6 +309,7 @@ _RENDERERS: dict[type, Callable[[_Renderer, Any], None]] = {
     ir.Construct: _Renderer._construct,
     ir.ShareCount: _Renderer._share_count,
     ir.Barrier: _Renderer._barrier,
+    ir.Prefetch: _Renderer._prefetch,
     ir.Collective: _Renderer._collective,
     ir.Exit: _Renderer._exit,
 }
@@ -318,5 +321,5 @@ def render(function: ir.Function) -> tuple[Kernel, tuple[Operand, ...]]:
     source = renderer.source()
     _, _, formats, operands = zip(*renderer.parameters.values())
     threads = int(function.thread.extent)
-    shape = threads, function.shared_bytes, function.cluster, function.cooperative
+    shape = threads, function.shared_bytes, function.cluster, function.cooperative, function.is_dependent
     return Kernel(function.name, source, "".join(formats), *shape), operands

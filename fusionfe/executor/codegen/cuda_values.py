@@ -10,7 +10,7 @@ from typing import TypeAlias
 import torch
 
 from fusionfe.executor.codegen.kernel_ir import AnyLane, Array, Counters, Element, Result, Vector
-from fusionfe.executor.codegen.precision import SATURATE, approximate_name
+from fusionfe.executor.codegen.precision import BYTE_IN_MANTISSA, SATURATE, approximate_name
 from fusionfe.ir.expr import (
     DRAWS,
     Clamped,
@@ -28,6 +28,7 @@ from fusionfe.ir.expr import (
 from fusionfe.ir.graph import CallerMemory, Initial, Write
 from fusionfe.ir.index import Atom, Axis, Clamp, Div, Index, Loaded
 from fusionfe.ir.layout import Buffer
+from fusionfe.ir.nest import TAP
 from fusionfe.ir.sizes import Size, Sym, same, value_of
 from fusionfe.records.dtypes import FP4, Number, compute_dtype, is_narrow
 from fusionfe.records.elementwise import CUDA_TYPES, cuda_expression
@@ -47,6 +48,7 @@ _FUNCTIONS = {
         ("divisor_scale", "scaled_divisor", "divisor_reciprocal", "shared_quotient"), "quotient.cuh"
     ),
 }
+_OWN_OPS = {TAP: "fmaf({0}, {1}, {2})", BYTE_IN_MANTISSA: "bit_cast<float>(0x4b000000u | {0})"}
 _APPROXIMATIONS = {
     approximate_name("exp"): "exp_approx({0})",
     approximate_name("div"): "divide_approx({0}, {1})",
@@ -104,7 +106,9 @@ def _shortest_float(value: float) -> str:
 class Values:
     """`names` has the code for each variable, array and evaluated expression that is in scope."""
 
-    def __init__(self, wide_indices: bool) -> None:
+    def __init__(self, wide_indices: bool, is_dependent: bool) -> None:
+        # What a restricted pointer only reads counts as constant, and could be loaded before the wait.
+        self.restrict = "" if is_dependent else " __restrict__"
         self.index_type = "i64" if wide_indices else "int"
         self.headers = {"index.cuh"}
         self.parameters: dict[object, tuple[str, str, str, Operand]] = {}  # type, name, format, value
@@ -137,7 +141,7 @@ class Values:
         if isinstance(buffer, Array):
             return self.names[buffer]
         buffer = buffer.target if isinstance(buffer, Initial) else buffer
-        type = f"{'' if written else 'const '}{self.stored_type(buffer.dtype)}* __restrict__"
+        type = f"{'' if written else 'const '}{self.stored_type(buffer.dtype)}*{self.restrict}"
         stem = "inout" if isinstance(buffer, Write) else "out" if written else "in"
         return self.parameter(
             buffer, type, "P", stem, ("input", buffer.slot) if isinstance(buffer, CallerMemory) else None
@@ -296,6 +300,8 @@ class Values:
         if e.name in DRAWS:
             self.headers.add("random.cuh")
             return f"{e.name}_{type}(philox({', '.join(names[:3])}), {names[3]})"
+        if e.name in _OWN_OPS:
+            return _OWN_OPS[e.name].format(*names)
         if e.name in _APPROXIMATIONS:
             self.headers.add("approximate.cuh")
             return _APPROXIMATIONS[e.name].format(*names)
@@ -311,4 +317,7 @@ class Values:
         if e.name != "cast":
             return cuda_expression(e.name, compute).format(*names)
         code = names[0] if compute == compute_dtype(e.dtype) else f"convert<{type}>({names[0]})"
-        return f"round_to<{self.stored_type(e.dtype)}>({code})" if is_narrow(e.dtype) else code
+        is_exact = e.dtype.itemsize == 2 and e.inputs[0].dtype in (torch.int8, torch.uint8)
+        return (
+            f"round_to<{self.stored_type(e.dtype)}>({code})" if is_narrow(e.dtype) and not is_exact else code
+        )

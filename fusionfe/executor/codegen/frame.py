@@ -9,11 +9,12 @@ import torch
 
 from fusionfe.executor.codegen.builder import below
 from fusionfe.executor.codegen.kernel_ir import AnyLane
-from fusionfe.executor.codegen.precision import approximate_name, shared_quotient
+from fusionfe.executor.codegen.precision import approximate_name, shared_quotient, unrounded
 from fusionfe.executor.schedule.space import Form, Peeling, Space, form_of
 from fusionfe.executor.schedule.work import is_result
 from fusionfe.ir.expr import DRAWS, Clamped, Expr, Field, Holds, Load, Mask, Op, Position, literal, walk
 from fusionfe.ir.index import ZERO, Axis, Div, Index, Loaded, at, open_conditions
+from fusionfe.ir.nest import Store
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Meanings:
     shared_divisions: Collection[Expr]
     index_dtype: torch.dtype
     has_register_tile: bool  # Its idle elements, like idle threads' results, hold garbage.
+
+
+def _is_zeroed_load(test: Expr, load: Expr, otherwise: Expr) -> bool:
+    """Whether a choice repeats what the mask of a load does, which in a kernel leaves a zero."""
+    is_masked = isinstance(test, Holds) and isinstance(load, Load) and set(test.mask) <= set(load.mask)
+    return is_masked and otherwise is literal(0, load.dtype)
 
 
 class Frame:
@@ -71,6 +78,12 @@ class Frame:
         conditions = open_conditions(p if self._has_lane(c) else c for p, c in zip(placed, coarse))
         return (ZERO - 1,) if conditions is None else conditions
 
+    def store(self, store: Store, also: Mask = ()) -> Store:
+        """Made only where `also` holds, which is in the nest's axes too."""
+        value = self[store.value] if store.combine else unrounded(self[store.value])
+        offset, mask = self.index(store.offset), self.mask((*store.mask, *also))
+        return Store(store.buffer, offset, value, mask, store.combine, store.is_atomic)
+
     def form(self, load: Load) -> Form:
         placed = self[load]
         assert isinstance(placed, Load)
@@ -96,6 +109,8 @@ class Frame:
     def _rebuilt(self, e: Expr) -> Expr:
         if isinstance(e, Op):
             inputs = tuple(self._placed[value] for value in e.inputs)
+            if e.name == "where" and _is_zeroed_load(*inputs):
+                return inputs[1]
             if e.name in DRAWS:
                 return self._draw(e, *inputs)
             if e in self.meanings.shared_divisions:

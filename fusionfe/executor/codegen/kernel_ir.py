@@ -259,9 +259,16 @@ class ShareCount:
 
 @dataclass(frozen=True, slots=True)
 class Barrier:
-    """Of a block, or either half of a cluster's."""
+    """Of a block, either half of a cluster's, or either half of that between two dependent launches."""
 
-    kind: Literal["block", "cluster_arrive", "cluster_wait"] = "block"
+    kind: Literal["block", "cluster_arrive", "cluster_wait", "launch_next", "await_earlier"] = "block"
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """Asks L2 for the memory around an element."""
+
+    source: Load
 
 
 @dataclass(frozen=True, slots=True)
@@ -296,6 +303,7 @@ Statement: TypeAlias = (
     | Construct
     | ShareCount
     | Barrier
+    | Prefetch
     | Collective
     | Exit
 )
@@ -319,6 +327,7 @@ class Function:
     hinted: tuple[tuple[Buffer, str], ...] = ()  # buffers whose vector stores have a `Hint` of types.cuh
     zeroed: Buffer | None = None  # a workspace that must start as zeros
     batch_invariant: bool = False
+    is_dependent: bool = False  # It may start before the kernels ahead of it end, and awaits them itself.
 
 
 def actions(body: Iterable[Statement]) -> Iterator[Statement]:

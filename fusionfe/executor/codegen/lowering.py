@@ -16,6 +16,7 @@ from fusionfe.executor.codegen.builder import Builder, below, variable
 from fusionfe.executor.codegen.frame import Meanings
 from fusionfe.executor.codegen.kernel_ir import Barrier, Commit, Define, Exit, Function, Loop, Wait
 from fusionfe.executor.codegen.precision import approximable, shared_divisions
+from fusionfe.executor.codegen.products import ProductLowering
 from fusionfe.executor.codegen.reductions import Combiner, States
 from fusionfe.executor.codegen.row_ops import take_ticket
 from fusionfe.executor.codegen.staging import Slots, Transpose, can_copy, fill, fill_transposed, new_slot
@@ -324,6 +325,12 @@ def _name(nests: Sequence[Nest]) -> str:
     return "_".join(["fused", *list(words)[:4]]) if words else "fused_copy"
 
 
+def _starts_early(geometry: Geometry) -> bool:
+    """Other large kernels would gain little, and they have the better use for restricted pointers."""
+    is_short = bool(geometry.product) or geometry.nest.nbytes < geometry.options.launch_bytes
+    return is_short and geometry.cluster == 1 and not geometry.cooperative
+
+
 def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> Function:
     """Several geometries are a horizontal fusion: their blocks are alike, and each gets a range of them."""
     first, is_fusion = geometries[0], len(geometries) > 1
@@ -333,11 +340,18 @@ def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> 
         raise Infeasible("clusters, grid barriers and second launches need the whole grid")
     wide_indices, builder = any(map(_needs_wide_indices, geometries)), Builder()
     thread, block = Axis(first.threads, "thread"), Axis(sum(g.blocks for g in geometries), "block")
+    is_dependent = first.options.dependent_launches and all(map(_starts_early, geometries))
+    builder.emit(*[Barrier("launch_next")] * is_dependent)
     start: Size = 0
     for geometry in geometries:
         with builder.when(*[below(variable(block), start + geometry.blocks)] if is_fusion else []):
-            number = take_ticket(geometry, builder) if geometry.looks_back else variable(block) - start
-            _Lowering(Thread(geometry, builder, thread, number), wide_indices).lower(partials)
+            if geometry.product:
+                lowering = ProductLowering(geometry, builder, thread, variable(block) - start, wide_indices)
+                lowering.lower(is_dependent)
+            else:
+                builder.emit(*[Barrier("await_earlier")] * is_dependent)
+                number = take_ticket(geometry, builder) if geometry.looks_back else variable(block) - start
+                _Lowering(Thread(geometry, builder, thread, number), wide_indices).lower(partials)
             builder.emit(*[Exit()] if is_fusion else [])
         start = start + geometry.blocks
     if builder.shared_bytes > first.options.target.shared_per_block:
@@ -364,4 +378,5 @@ def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> 
         ),
         builder.zeroed,
         batch_invariant=first.options.batch_invariant,
+        is_dependent=is_dependent,
     )

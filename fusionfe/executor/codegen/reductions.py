@@ -78,9 +78,14 @@ class States:
             return []
         return [ShareCount(self.state(), self.combine.reductions.index(reduction), self.combine.lanes)]
 
-    def accumulate(self, reduction: Reduced, frame: Frame) -> Accumulate:
-        inputs = tuple(frame.place(reduction.inputs))
-        return Accumulate(self.state_in(frame), self.combine.reductions.index(reduction), inputs)
+    def accumulate(self, reduction: Reduced, frame: Frame) -> list[Accumulate]:
+        """Once for each point of an unrolled tile."""
+        inputs, member = tuple(frame.place(reduction.inputs)), self.combine.reductions.index(reduction)
+        each = 1 + ("index" in REDUCTION_KINDS[reduction.kind].fields)
+        return [
+            Accumulate(self.state_in(frame), member, inputs[n : n + each])
+            for n in range(0, len(inputs), each)
+        ]
 
 
 class Combiner:

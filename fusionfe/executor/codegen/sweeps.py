@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fusionfe.executor.codegen.builder import below, variable
 from fusionfe.executor.codegen.folds import fold_all
 from fusionfe.executor.codegen.frame import Frame
 from fusionfe.executor.codegen.kernel_ir import Commit, Loop, Wait
-from fusionfe.executor.codegen.precision import unrounded
 from fusionfe.executor.codegen.reductions import States
 from fusionfe.executor.codegen.row_ops import RowStage
 from fusionfe.executor.codegen.staging import Slots, can_copy, fill, is_shared, new_slot, saving, sources_of
@@ -35,10 +34,8 @@ def placed_store(tile: Tile, frame: Frame, store: Store, alone: Sequence[int] = 
         once += [thread.threads[d], ZERO if d in alone else tile.tiles[d]]
         if d != geometry.swept:
             once += [thread.step(d), at(frame.lane) if d == len(geometry.dims) - 1 else ZERO]
-    mask = frame.mask((*store.mask, *(at(axis) * -1 for axis in lacking)))
-    mask += tuple(index * -1 for index in once if index.terms)
-    value = frame[store.value] if store.combine else unrounded(frame[store.value])
-    return Store(store.buffer, frame.index(store.offset), value, mask, store.combine, store.is_atomic)
+    placed = frame.store(store, tuple(at(axis) * -1 for axis in lacking))
+    return replace(placed, mask=(*placed.mask, *(index * -1 for index in once if index.terms)))
 
 
 def compute(
@@ -51,7 +48,7 @@ def compute(
 ) -> None:
     """For each element of the register tile and each lane: the placed stores, and the reductions' inputs."""
     builder = tile.builder
-    additions = [states.accumulate(reduction, frame) for reduction, states in reductions.items()]
+    additions = [a for reduction, states in reductions.items() for a in states.accumulate(reduction, frame)]
     roots = [*(e for reduction in reductions for e in frame.place(reduction.inputs))]
     roots += [root for store in stores for root in store.roots]
     with tile.register_tile():
@@ -144,6 +141,8 @@ class Items:
         exprs = walk(phase.roots, lambda e: e in known or is_result(e) or not geometry.work.is_swept(e))
         fresh = [e for e in exprs if e not in known and geometry.work.is_swept(e)]
         loads = [e for e in fresh if e in geometry.nest.large and e not in geometry.work.late]
+        if geometry.nest.is_unrolled:  # A tile has loads enough, and they must stay where they can be joined.
+            loads = []
         row_ops = [RowStage(tile, e, self._batch(tile)) for e in fresh if isinstance(e, RowOp)]
         saved = {e: self.slots[e] for e in fresh if e in self.slots}
         for old, new in geometry.work.successors.items():
@@ -153,7 +152,9 @@ class Items:
         # Arrays of registers need constant indices.
         unrolled = bool(geometry.keeps_items) or not all(map(is_shared, self.slots.values()))
         unrolled |= self.range.space == "registers"
-        unrolled |= isinstance(count, int) and count <= (batch if loads else MOST_UNROLLED)
+        unrolled |= isinstance(count, int) and count <= (
+            batch if loads or geometry.nest.is_unrolled else MOST_UNROLLED
+        )
         if unrolled and not loads and not (self.in_flight or row_ops or refill):
             batch = int(count)
         within = Axis(batch, "i")

@@ -25,6 +25,8 @@ def _indices(statement: ir.Statement) -> list[Index]:
             return [*statement.target.indices, *statement.source.indices]
         case ir.Accumulate() | ir.Construct() | ir.ShareCount():
             return [statement.states.offset]
+        case ir.Prefetch():
+            return [statement.source.offset]
         case ir.Wait():
             return [statement.pending]
         case ir.Collective():

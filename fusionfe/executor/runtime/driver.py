@@ -169,6 +169,11 @@ def launch_config(kernel: Kernel) -> Any:
         cooperative.id = ids.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         cooperative.value.cooperative = 1
         attributes.append(cooperative)
+    if kernel.is_dependent:
+        early = api().CUlaunchAttribute()
+        early.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(early)
 
     config = api().CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = kernel.cluster, 1, 1

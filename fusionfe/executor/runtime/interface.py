@@ -25,6 +25,7 @@ class Kernel:
     shared_bytes: int = 0
     cluster: int = 1
     cooperative: bool = False
+    is_dependent: bool = False  # It may start early, and touches no memory before `await_earlier`.
 
 
 class Memory(Protocol):

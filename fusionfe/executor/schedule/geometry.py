@@ -14,6 +14,7 @@ from typing import Literal
 from fusionfe.executor.runtime.interface import COUNTERS
 from fusionfe.executor.schedule.combine import Combine, Dimension, Meeting, combine_for
 from fusionfe.executor.schedule.fixed_order import fixed_order
+from fusionfe.executor.schedule.products import product_layout
 from fusionfe.executor.schedule.row_ops import RowLayout, row_layout, state_bytes
 from fusionfe.executor.schedule.schedule import WARP, Grid, Infeasible, Schedule, Tiling
 from fusionfe.executor.schedule.space import Peel, Space, space_of
@@ -73,7 +74,8 @@ class Geometry:
     def __init__(self, nest: Nest, schedule: Schedule, options: CompilerOptions) -> None:
         self.nest, self.schedule, self.options = nest, schedule, options
         self._check_schedule()
-        self.order = fixed_order(nest, options)
+        self.product = product_layout(nest, schedule) if nest.products else None
+        self.order = None if self.product else fixed_order(nest, options)
         self.run = self.order.items_in_a_run(schedule) if self.order else 1
         """So many neighbouring positions of the swept dimension are items of one thread."""
         self.looks_back = bool(nest.row_ops) and schedule.sweep.grid.is_tiled
@@ -90,9 +92,10 @@ class Geometry:
         self.peel = self._peel()
         self.dims = [self._dimension(d) for d in range(len(tilings))]
         self._count_blocks()
-        self.combines = self._combines()
-        self.ranges = self._ranges()
-        self._check()
+        self.combines = [] if self.product else self._combines()
+        self.ranges = [] if self.product else self._ranges()
+        if not self.product:
+            self._check()
 
     @cached_property
     def row_layout(self) -> RowLayout:
@@ -130,6 +133,8 @@ class Geometry:
             or has_tile
             or self.nest.row_ops
             or self.order
+            or self.product
+            or self.nest.is_unrolled
         ):
             return None
         peel = usable_peel(self.space, sweep.vector)
@@ -171,6 +176,7 @@ class Geometry:
         if (
             self.nest.reductions
             and not self.nest.row_ops
+            and not self.product
             and self.strided is None
             and tiled
             and self.blocks > options.most_blocks

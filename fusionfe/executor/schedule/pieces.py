@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import itertools
 
-import torch
-
-from fusionfe.ir.expr import Expr, Holds, Literal, Load, Op, literal
-from fusionfe.ir.index import Axis, at, open_conditions
+from fusionfe.ir.expr import Holds, decided
+from fusionfe.ir.index import Axis, at
 from fusionfe.ir.nest import Nest, stride
 from fusionfe.options import CompilerOptions
 
@@ -28,30 +26,17 @@ def _edges(nest: Nest) -> dict[Axis, set[int]]:
     return edges
 
 
-def _folded(e: Expr) -> Expr:
-    """Without the conditions that bounds decide."""
-    match e:
-        case Holds():
-            mask = open_conditions(e.mask)
-            return Holds(e.dtype, mask) if mask else literal(mask is not None, torch.bool)
-        case Load():
-            mask = open_conditions(e.mask)
-            return literal(0, e.dtype) if mask is None else Load(e.dtype, e.buffer, e.offset, mask)
-        case Op(name="where", inputs=(Literal(value=holds), chosen, other)):
-            return chosen if holds else other
-    return e
-
-
 def _piece(nest: Nest, axis: Axis, start: int, end: int) -> Nest:
     part = Axis(end - start)
     axes = [part if a is axis else a for a in nest.axes if a is not axis or end - start > 1]
-    return nest.rewritten(axes, {axis: at(part) + start}, _folded)
+    return nest.rewritten(axes, {axis: at(part) + start}, decided)
 
 
 def pieces_of(nest: Nest, options: CompilerOptions) -> list[Nest]:
     """Empty unless that pays."""
     if (
         not nest.is_elementwise
+        or nest.taps
         or any(store.mask for store in nest.stores)
         or nest.nbytes < options.launch_bytes
     ):

@@ -18,7 +18,11 @@ def describe(geometry: Geometry) -> str:
     schedule, sweep = geometry.schedule, geometry.schedule.sweep
     columns = sweep is not schedule.tilings[-1]
     vectors = f"vectors of {schedule.vector}" + (", peeled" if geometry.peel else "")
+    vectors += ", each an unrolled tile" * geometry.nest.is_unrolled
     team = f"{sweep.threads} thread{'s' if sweep.threads > 1 else ''}"
+    if layout := geometry.product:
+        runs = f"{layout.batch} run{'s' * (layout.batch > 1)} of {layout.run} at a time"
+        return f"Product on tensor cores: {layout.tile} columns to {geometry.threads} threads, {runs}."
     if geometry.nest.row_ops:
         work = "Sort" if any(isinstance(op.how, Ranking) for op in geometry.nest.row_ops) else "Scan"
         team += " to a tile" if geometry.looks_back else " to a row"

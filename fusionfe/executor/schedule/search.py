@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusionfe.executor.schedule.geometry import Geometry
-from fusionfe.executor.schedule.heuristics import prepared, schedules
+from fusionfe.executor.schedule.heuristics import check_window, prepared, schedules, tiled
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.ir.nest import Access, Nest, Store, points, traffic
 from fusionfe.ir.sizes import value_of
@@ -20,7 +20,7 @@ _SCATTERED_BYTE = (
 
 def geometries(nest: Nest, options: CompilerOptions) -> Iterator[Geometry]:
     """Best first. If there is none, or a forced schedule cannot run, `Infeasible` says why."""
-    nest = prepared(nest)
+    nest = tiled(prepared(nest), options)
     if options.force and (forced := options.force(nest, next(_proposed(nest, options)).schedule)):
         yield Geometry(nest, forced, options)
     else:
@@ -68,7 +68,7 @@ def _stores_bytes(access: Access) -> bool:
 
 def scattered_bytes(nest: Nest, geometry: Geometry | None = None) -> int:
     """Of the accesses that walk memory in another order than the threads do, and pass through no tile."""
-    if geometry and geometry.transposed:
+    if nest.products or (geometry and geometry.transposed):
         return 0
     direct = (access for access in nest.accesses if not nest.is_elementwise or isinstance(access, Store))
     return sum(
@@ -80,10 +80,13 @@ def scattered_bytes(nest: Nest, geometry: Geometry | None = None) -> int:
 
 def cost(nest: Nest, options: CompilerOptions) -> int:
     """The nest's time, counted in bytes. `Infeasible` says why it cannot be one kernel."""
+    if nest.taps:
+        check_window(nest)
+        return options.launch_bytes + nest.nbytes
     scattered, launches, partials = scattered_bytes(nest), 1, 0
     sets = len({reduction.over for reduction in nest.reductions})
     is_restricted = options.shared_gpu or options.batch_invariant
-    if scattered or sets > 1 or (sets and is_restricted) or nest.row_ops or nest.folds:
+    if scattered or sets > 1 or (sets and is_restricted) or nest.row_ops or nest.folds or nest.products:
         geometry = next(_proposed(prepared(nest), replace(options, shared_gpu=False)))
         if geometry.cooperative and options.shared_gpu:
             raise Infeasible("one kernel would need the whole GPU at once, and the GPU is shared")

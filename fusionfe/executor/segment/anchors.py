@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from fusionfe.ir.expr import Op, walk
 from fusionfe.ir.graph import Along, Formula, Map, Node, Part, Read, Reduce, Reindex, Scatter, Segments
 from fusionfe.ir.index import Div, Mod
-from fusionfe.ir.nest import instructions
+from fusionfe.ir.nest import TAP, instructions
 from fusionfe.ir.sizes import value_of
+from fusionfe.records.reduction_kinds import DOT
 
 COSTLY = 20
 """Instructions that are not worth repeating for each element of a broadcast."""
@@ -31,6 +32,7 @@ class _Cost:
     reads: dict[Node, int]  # elements of each
     instructions: dict[Node, int]
     divisions: int = 0  # on the longest path
+    taps: int = 0  # of convolutions
 
 
 def _numel(node: Node) -> int:
@@ -65,6 +67,8 @@ class _Demand:
     repeats: int = 1  # how often a broadcast uses each element
     is_piece: bool = False  # of a cat
     is_quantised: bool = False  # It is scaled and cast to an 8-bit float, by work that passes over it once.
+    is_element_wise: bool = True  # All its users take it as it comes, so they can share a convolution's tile.
+    is_rows: bool = False  # of a product, all of whose blocks read them
 
 
 def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
@@ -72,6 +76,7 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
     for root in roots:
         demands[root].users += 1
         demands[root].passes += 1
+        demands[root].is_element_wise = False
     for node in reversed(nodes):
         is_free = _is_free(node)
         own = demands[node] if is_free else _Demand(1, 1)
@@ -88,15 +93,22 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
                 and (is_free or demands[node].passes < 1.01)
                 and isinstance(node, Map | Reindex)
             )
+            is_view = isinstance(node, Reindex) and len(node.operands) == 1 and growth <= 1
+            demand.is_element_wise &= (isinstance(node, Map) or is_view) and own.is_element_wise
             demand.users += own.users
             demand.passes += own.passes * min(growth, 1)
             if is_free:
                 demand.repeats = max(demand.repeats, int(own.repeats * growth))
+                demand.is_rows |= own.is_rows
+        if isinstance(node, Reduce) and node.kind == DOT.name:
+            rows, weights = (demands[operand] for operand in node.inputs)
+            rows.is_rows, weights.repeats = True, 0  # All rows share each weight.
     return demands
 
 
 def _inlined_cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
-    cost, numel = _Cost({}, {node: _instructions(node)}, _divisions(node, costs)), _numel(node)
+    taps = (isinstance(node, Map) and node.name == TAP) + sum(costs[x].taps for x in node.operands)
+    cost, numel = _Cost({}, {node: _instructions(node)}, _divisions(node, costs), taps), _numel(node)
     for operand in node.operands:
         cost.instructions.update(costs[operand].instructions)
         for leaf, count in costs[operand].reads.items():
@@ -113,6 +125,8 @@ def _is_worth_storing(
         return True
     if _is_free(node):
         return False
+    if demand.is_rows or (cost.taps > 1 and (demand.users > 1 or not demand.is_element_wise)):
+        return True
     if demand.is_piece and len(cost.reads) > _MOST_READS // 2:
         return True  # Or the whole of a long cat would be stored again for every few pieces.
     if demand.users > 1 and (work > _MOST_SHARED_INSTRUCTIONS or _views(cost) > _MOST_SHARED_VIEWS):

@@ -306,6 +306,8 @@ def initial_steps(graph: Graph, options: CompilerOptions) -> list[Nest | Call]:
         else:
             values = [inliner.element(node, index)]
         nest = _nest(axes, kept, list(zip(values, targets)), mask)
+        if len(nest.taps) > 1 and node not in inliner.homes and any(map(nest.is_transposed, nest.large)):
+            nest = _nest(axes, kept, [(values[0], node)])  # A second step turns it round.
         steps.extend(_in_two_steps(nest, totals, options))
         totals.update(store.buffer for store in nest.stores if nest.reductions)
         filled.update(store.buffer for store in nest.stores)

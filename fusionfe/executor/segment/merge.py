@@ -83,10 +83,17 @@ def _flat(axes: tuple[Axis, ...]) -> Index:
     return flatten([at(axis) for axis in axes], [axis.extent for axis in axes])
 
 
-def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool], may_nest: bool = False) -> Nest:
+def merge(
+    first: Nest,
+    second: Nest,
+    needed: Callable[[Buffer], bool],
+    may_nest: bool = False,
+    may_repeat: bool = False,
+) -> Nest:
     """`second` may read what `first` stores. Of those buffers, only the `needed` ones are still stored.
 
-    With `may_nest`, `second` may reduce the results of `first` further.
+    With `may_nest`, `second` may reduce the results of `first` further. With `may_repeat`, the reductions of
+    `first` are made again along the other's extra axes.
     """
     first = unrolled_for(first, second, needed)
     pairing = _Pairing({}, (), first.order, second.order)
@@ -100,7 +107,7 @@ def merge(first: Nest, second: Nest, needed: Callable[[Buffer], bool], may_nest:
         pairing = rest
     nests = may_nest and any(r.over == set(pairing.left) for r in first.reductions)
     if (pairing.left and not second.is_elementwise and not nests) or (
-        pairing.right and not first.is_elementwise
+        pairing.right and not first.is_elementwise and not may_repeat
     ):
         raise Refusal("a reduction would be repeated along the other's extra axes")
 

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fusionfe.executor.schedule.heuristics.pairs import with_short_sums_unrolled
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.search import cost, scattered_bytes
 from fusionfe.executor.schedule.work import is_quantising
@@ -17,6 +18,7 @@ from fusionfe.executor.segment.horizontal import fused_horizontally
 from fusionfe.executor.segment.inline import initial_steps
 from fusionfe.executor.segment.merge import Refusal, memory_of, merge
 from fusionfe.executor.segment.order import Group, arrange, between, contract
+from fusionfe.executor.segment.products import row_buffers, with_norms_joined
 from fusionfe.ir.graph import Argument, Call, Graph, Initial, Stored, Write
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import HorizontalFusion, Nest, points, traffic
@@ -55,9 +57,8 @@ class _Segmenter:
         self.options = options
         self.cost = functools.cache(functools.partial(cost, options=options))
         self.returned = {view.buffer for view in graph.outputs}
-        self.groups = [
-            Group(step, number, number) for number, step in enumerate(initial_steps(graph, options))
-        ]
+        steps = with_norms_joined(initial_steps(graph, options), self.returned, options)
+        self.groups = [Group(step, number, number) for number, step in enumerate(steps)]
         self.readers: dict[Buffer, dict[Group, None]] = {}
         self.footprints: dict[Group, dict[object, int]] = {}
         self.users: dict[object, list[Group]] = {}  # in order of origin
@@ -118,8 +119,10 @@ class _Segmenter:
         for other, count in self._partners(group):
             if other.position < group.position or not only_earlier:
                 # A nested reduction goes first, or a small sibling could take its place.
-                pair = sorted((other, group), key=_position)
-                count = max(count, self._nesting_gain(*pair), self._transposing_gain(*pair))
+                first, second = sorted((other, group), key=_position)
+                count = max(count, self._nesting_gain(first, second), self._transposing_gain(first, second))
+                # What lies between two products joins the first. Each block of the second would repeat it.
+                count -= count > 1 and not set(writes(first.step)).isdisjoint(row_buffers(second.step))
                 heapq.heappush(self.queue, (-count, next(self.serials), other, group))
 
     def _nesting_gain(self, first: Group, second: Group) -> int:
@@ -164,6 +167,8 @@ class _Segmenter:
             raise Refusal("a write to an input must finish before that memory is used again")
         if any(isinstance(buffer, Initial) and buffer.target in writes(b) for buffer in made):
             raise Refusal("a scatter's target must be filled before it is updated")
+        if a.instructions >= COSTLY and not made.isdisjoint(row_buffers(b)):
+            raise Refusal("each block of the product would compute its rows again")
         if not flows and 8 * common < min(a.nbytes, b.nbytes) - self.options.launch_bytes:
             raise Refusal("they share little memory")
         if not common and a.axes and len(a.loads) + len(b.loads) > _MOST_UNRELATED_LOADS:
@@ -180,6 +185,8 @@ class _Segmenter:
             outside = any(reader is not second for reader in self.readers.get(buffer, ()))
             return outside or buffer in self.returned or isinstance(buffer, Write | Initial)
 
+        if flows and b.reductions and not any(map(needed, made)):
+            a = with_short_sums_unrolled(a, self.options)
         nest = merge(a, b, needed, may_nest=self._nesting_gain(first, second) > 0)
         for small in (a, b):
             repeated = len(small.axes) > 0 and 4 * points(small.axes) <= points(nest.axes)
@@ -196,7 +203,7 @@ class _Segmenter:
         if races(nest):
             raise Refusal("a thread would overwrite an input that another still reads")
         try:
-            saving = self.cost(a) + self.cost(b) - self.cost(nest)
+            saving = self.cost(first.step) + self.cost(b) - self.cost(nest)
         except Infeasible as reason:
             raise Refusal(str(reason)) from None
         if saving <= 0:
@@ -243,14 +250,14 @@ class _Segmenter:
                 (copy, "an input's old value must be saved before it is overwritten") for copy in copies
             ]
         segments: list[Segment] = []
-        numbers: dict[Step, int] = {}
+        numbers: dict[Step, int] = {}  # of the steps so far. A product may have overtaken others.
         for number, whole in enumerate(
             fused_horizontally([step for steps in protected for step in steps], self.options)
         ):
             members = whole.nests if isinstance(whole, HorizontalFusion) else [whole]
+            earlier = (cut for step in members for cut in cuts.get(step, ()) if cut[0] in numbers)
+            segments.append(Segment(whole, tuple(sorted({(numbers[other], why) for other, why in earlier}))))
             numbers |= dict.fromkeys(members, number)
-            apart = {(numbers[other], why) for step in members for other, why in cuts.get(step, ())}
-            segments.append(Segment(whole, tuple(sorted(cut for cut in apart if cut[0] != number))))
         return segments
 
 

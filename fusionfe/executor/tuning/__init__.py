@@ -121,7 +121,7 @@ def tuning_run(
 ) -> Run | None:
     """What runs the program once on these inputs, and tunes it. None if nothing is left to tune."""
     with without_collector():
-        graph, segments = segmented(program, signature, options)
+        graph, segments, options = segmented(program, signature, options)
         steps = [segment.step for segment in segments]
         if not (untuned := _untuned(steps, options)):
             return None

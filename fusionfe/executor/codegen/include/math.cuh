@@ -22,6 +22,14 @@ template <> struct Cast<i16> : IntegerCast<i16, int> {};
 template <> struct Cast<int> : IntegerCast<int> {};
 template <> struct Cast<i64> : IntegerCast<i64> {};
 template <> struct Cast<u64> : IntegerCast<u64> {};
+template <> struct Cast<float> {
+  // A short integer is put into the mantissa of 2^23, since the instruction that converts it is four times slower.
+  template <class From> static DEV float from(From x) {
+    if constexpr (IS_SAME<From, u8>) return bit_cast<float>(0x4b000000u | x) - 0x1p23f;
+    else if constexpr (IS_SAME<From, i8>) return bit_cast<float>(0x4b000080u ^ u8(x)) - (0x1p23f + 128);
+    else return float(x);
+  }
+};
 template <class To, class From> DEV To convert(From x) { return Cast<To>::from(x); }
 
 template <class T> DEV T maximum(T a, T b) { return a > b || a != a ? a : b; }

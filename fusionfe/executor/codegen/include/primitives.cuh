@@ -213,5 +213,30 @@ DEV void reduce_add_4(float* p, const float* x) {
 #endif
 }
 
+DEV void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Dependent launches. The next kernel of the stream may start once all blocks of this one have said so.
+
+#if __CUDA_ARCH__ >= 900
+DEV void launch_next() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Returns once the kernels ahead in the stream have ended, and their writes can be seen.
+DEV void await_earlier() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#endif
+
+// Tensor cores, from sm_80 on: sums[16][8] += a[16][16] b[16][8], in float16 or bfloat16. Every lane must take part.
+// Lane l has rows l / 4 and l / 4 + 8 of `a` and of the sums, column l / 4 of `b`, and columns 2 * (l % 4) and the
+// next of the sums. Along the contraction it has those two and, in the later words, the two that are 8 further.
+
+#define MMA(type)                                                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                                  \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                               \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+template <bool IS_BF16> DEV void mma_16x8x16(float* sums, const u32 (&a)[4], const u32 (&b)[2]) {
+  if constexpr (IS_BF16) MMA("bf16");
+  else MMA("f16");
+}
+#undef MMA
+
 // Hides a value from the optimiser, at no cost.
 DEV void opaque(u32& x) { asm volatile("" : "+r"(x)); }

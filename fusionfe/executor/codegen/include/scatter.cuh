@@ -3,9 +3,6 @@
 #include "combine.cuh"
 #include "reduce.cuh"
 
-template <class A, class B> constexpr bool IS_SAME = false;
-template <class A> constexpr bool IS_SAME<A, A> = true;
-
 template <int BYTES> struct WordOf { using type = u32; };
 template <> struct WordOf<8> { using type = u64; };
 

@@ -16,6 +16,9 @@ template <class To, class From> DEV To bit_cast(From from) {
   return to;
 }
 
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
+
 #define INF_F bit_cast<float>(0x7f800000u)
 #define NAN_F bit_cast<float>(0x7fc00000u)
 

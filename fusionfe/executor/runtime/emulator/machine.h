@@ -21,6 +21,7 @@ struct Machine {
   void (*wait_copies)(int pending_groups);
   void (*after_atomic)();
   void (*spin)();
+  void (*await_earlier)();
 };
 
 // Runs one thread of a kernel.

@@ -115,4 +115,28 @@ DEV void reduce_add_4(float* p, const float* x) {
   for (int k = 0; k < 4; k++) reduce_add(p + k, x[k]);
 }
 
+DEV void prefetch(const void*) {}
+DEV void launch_next() {}
+DEV void await_earlier() { emulator::machine->await_earlier(); }
+
+namespace emulator {
+template <bool IS_BF16> DEV float widen(u32 word, int i) {
+  const u32 bits = word >> 16 * i & 0xffff, moved = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
+  if (IS_BF16) return bit_cast<float>(bits << 16);
+  return (bits & 0x7c00) == 0x7c00 ? bit_cast<float>(moved | 0x7f800000) : bit_cast<float>(moved) * 0x1p112f;
+}
+}  // namespace emulator
+template <bool IS_BF16> DEV void mma_16x8x16(float* sums, const u32 (&a)[4], const u32 (&b)[2]) {
+  const int group = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
+  double added[4] = {};
+  for (int part = 0; part < 8; part++) {  // of two along the contraction
+    const int word = part / 4, lane = part % 4;
+    const u32 rows[2] = {shuffle(a[2 * word], 4 * group + lane), shuffle(a[2 * word + 1], 4 * group + lane)};
+    const u32 columns[2] = {shuffle(b[word], 8 * quad + lane), shuffle(b[word], 8 * quad + 4 + lane)};
+    for (int n = 0; n < 8; n++)
+      added[n / 2] += double(emulator::widen<IS_BF16>(rows[n / 4], n % 2)) * emulator::widen<IS_BF16>(columns[n / 2 % 2], n % 2);
+  }
+  for (int n = 0; n < 4; n++) sums[n] = float(sums[n] + added[n]);
+}
+
 DEV void opaque(u32&) {}

@@ -36,7 +36,7 @@ class _Launch(ctypes.Structure):  # As in scheduler.cpp.
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("entry", "arguments", "buffers")),
         *((name, ctypes.c_int) for name in ("buffer_count", "blocks", "threads", "shared_bytes")),
-        *((name, ctypes.c_int) for name in ("cluster", "cooperative")),
+        *((name, ctypes.c_int) for name in ("cluster", "cooperative", "is_dependent")),
         ("seed", ctypes.c_uint64),
         ("error", ctypes.c_char * 512),
     )
@@ -161,6 +161,7 @@ class _EmulatedKernel:
             shared_bytes=kernel.shared_bytes,
             cluster=kernel.cluster,
             cooperative=kernel.cooperative,
+            is_dependent=kernel.is_dependent,
             seed=zlib.crc32(f"{self._runtime.seed} {kernel.source}".encode()),
         )
         with _launching:

@@ -19,7 +19,7 @@ struct Launch {
   Entry entry;
   void** arguments;
   const Buffer* buffers;
-  int buffer_count, blocks, threads, shared_bytes, cluster, cooperative;
+  int buffer_count, blocks, threads, shared_bytes, cluster, cooperative, is_dependent;
   uint64_t seed;
   char error[512];
 };
@@ -40,6 +40,7 @@ struct Thread {
   int arrivals, waits;          // At the cluster's barrier.
   int groups;                   // Of copies.
   std::vector<Copy> in_flight;
+  bool has_awaited;  // The earlier launches.
 };
 
 // Sets of lanes, a bit each.
@@ -139,9 +140,20 @@ void wake_spinners() {
 
 // What kernels call.
 
-void check_load(const void* p, int bytes) { global.check_load(static_cast<const char*>(p), bytes); }
+void await_earlier() { thread->has_awaited = true; }
+
+// A thread that ends early would let the next launch pass the earlier ones too.
+void check_awaited(const char* deed) {
+  if (launch->is_dependent && !thread->has_awaited) fail("%s before earlier launches are sure to have ended", deed);
+}
+
+void check_load(const void* p, int bytes) {
+  check_awaited("a load");
+  global.check_load(static_cast<const char*>(p), bytes);
+}
 
 void check_store(const void* p, int bytes) {
+  check_awaited("a store");
   global.check_store(static_cast<const char*>(p), bytes);
   progressed = true;
 }
@@ -224,6 +236,7 @@ void spin() {
 
 void thread_body() {
   launch->entry(&machine, launch->arguments);
+  check_awaited("an exit");
   progressed = true;
   this_warp().alive &= ~(1u << machine.thread.x % 32);
   release_shuffle();
@@ -379,7 +392,7 @@ extern "C" __attribute__((visibility("default"))) bool emulator_run(Launch* desc
   launch = described;
   machine = {{}, {}, {unsigned(launch->threads), 1, 1}, {unsigned(launch->blocks), 1, 1}, nullptr,
              check_load, check_store, shuffle, sync_block, cluster_arrive, cluster_wait, store_to_peer,
-             copy_async, commit_copies, wait_copies, after_atomic, spin};
+             copy_async, commit_copies, wait_copies, after_atomic, spin, await_earlier};
   global = {launch->buffers, launch->buffers + launch->buffer_count};
   random_state = launch->seed;
   host_thread = pthread_self();

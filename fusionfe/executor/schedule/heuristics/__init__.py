@@ -14,6 +14,8 @@ from fusionfe.executor.schedule.heuristics.columns import as_columns, persistent
 from fusionfe.executor.schedule.heuristics.elementwise import elementwise, folds
 from fusionfe.executor.schedule.heuristics.invariant import in_fixed_order
 from fusionfe.executor.schedule.heuristics.matrix import Matrix
+from fusionfe.executor.schedule.heuristics.pairs import pair_tile, pairs
+from fusionfe.executor.schedule.heuristics.products import products
 from fusionfe.executor.schedule.heuristics.quantising import quantising
 from fusionfe.executor.schedule.heuristics.row_ops import row_ops
 from fusionfe.executor.schedule.heuristics.rows import persistent_rows, rows_and_columns, streaming_rows
@@ -22,6 +24,7 @@ from fusionfe.executor.schedule.heuristics.transposes import (
     transposed_tiles,
     with_whole_pairs,
 )
+from fusionfe.executor.schedule.heuristics.windows import check_window, window_tile, windows
 from fusionfe.executor.schedule.moves import with_moves_as_bits
 from fusionfe.executor.schedule.online import with_online_softmax
 from fusionfe.executor.schedule.schedule import WARP, Infeasible, Schedule
@@ -30,7 +33,7 @@ from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest
 from fusionfe.options import CompilerOptions
 
-__all__ = ["prepared", "rows_of", "schedules"]
+__all__ = ["check_window", "prepared", "rows_of", "schedules", "tiled"]
 
 _DIFFERENT_AXES = "they reduce over different axes"
 
@@ -39,10 +42,15 @@ def prepared(nest: Nest) -> Nest:
     """With softmax in one sweep, unless its rows are short and persist anyway: then rescaling costs more."""
     nest = with_moves_as_bits(nest)
     online = with_online_softmax(nest)
-    if online is nest or nest.row_ops:
+    if online is nest or nest.row_ops or nest.products:
         return nest
     rows = rows_of(online)
     return nest if len(rows.work.sweeps) > 1 and rows.elements <= 256 else online
+
+
+def tiled(nest: Nest, options: CompilerOptions) -> Nest:
+    """Unrolled, where neighbouring points have much in common."""
+    return (window_tile(nest) if nest.taps else pair_tile(nest, options)) or nest
 
 
 def rows_of(nest: Nest) -> Matrix:
@@ -73,6 +81,12 @@ def rows_of(nest: Nest) -> Matrix:
 
 def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     """The last of them needs nothing of the device, unless the nest reduces over different axes."""
+    if nest.is_unrolled:
+        yield from (windows if nest.taps else pairs)(nest, options)
+        return
+    if nest.products:
+        yield from products(nest, options)
+        return
     if order := fixed_order(nest, options):
         yield from in_fixed_order(nest, order, options)
         return

@@ -1,0 +1,286 @@
+"""Lowers a product with a few rows: the rows' statistics, the loop over the contraction, and what follows.
+
+The operands are the nest's own expressions, written out once for each element of a thread's fragments.
+Elements that share a load then share its value, and `coalesce` joins neighbouring loads.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from fusionfe.executor.codegen.builder import Builder, below, element, variable
+from fusionfe.executor.codegen.coalesce import as_vector
+from fusionfe.executor.codegen.frame import Frame, Meanings
+from fusionfe.executor.codegen.kernel_ir import (
+    Accumulate,
+    Array,
+    Barrier,
+    Collective,
+    Copy,
+    Define,
+    Loop,
+    Prefetch,
+    Result,
+    StateType,
+    StoreVector,
+)
+from fusionfe.executor.codegen.precision import approximable, unrounded, with_offset_folded
+from fusionfe.executor.codegen.thread import digits
+from fusionfe.executor.schedule.geometry import Geometry
+from fusionfe.executor.schedule.products import GROUPS, QUAD
+from fusionfe.executor.schedule.schedule import WARP
+from fusionfe.ir.expr import Expr, Field, Load, Op, Reduced, decided, literal, rewrite, walk
+from fusionfe.ir.index import ZERO, Axis, Index, at
+from fusionfe.ir.nest import Store
+from fusionfe.ir.products import RUN
+from fusionfe.ir.sizes import Size, ceil_div, exact_quotient, same
+from fusionfe.records.reduction_kinds import REDUCTION_KINDS
+
+F32 = torch.float32
+_PREFETCHED = 8  # loads of a thread
+_NO_LANE = Axis(1, "k")
+
+
+class ProductLowering:
+    def __init__(self, geometry: Geometry, builder: Builder, thread: Axis, block: Index, wide: bool) -> None:
+        assert geometry.product
+        self.geometry, self.layout, self.builder, self.nest = (
+            geometry,
+            geometry.product,
+            builder,
+            geometry.nest,
+        )
+        self.index_dtype, self.approximate = torch.int64 if wide else torch.int32, approximable(self.nest)
+        extents = [axis.extent for axis in geometry.space.axes]
+        self.rows, self.depth, self.count = extents[0], extents[geometry.swept], extents[3 - geometry.swept]
+        self.most_rows = int(geometry.dims[0].serial)
+        self.halves = -(-self.most_rows // GROUPS)
+        # Blocks that start together have the same weights, which L2 then serves.
+        tiles = [geometry.dims[d].tiles for d in (3 - geometry.swept, 0)]
+        self.block, row_tile = (self._define("tile", n, i) for n, i in zip(tiles, digits(block, tiles)))
+        self.thread, self.first_row = variable(thread), row_tile * self.most_rows
+        self.warp = self._define("warp", self.layout.warps, self.thread // WARP)
+        self.group = self._define("group", GROUPS, self.thread % WARP // QUAD)
+        self.quad = self._define("quad", QUAD, self.thread % QUAD)
+        self.statistics: dict[Reduced, Array] = {}  # in shared memory, with a state for each row
+
+    def _define(self, name: str, extent: Size, index: Index, clamped: bool = False) -> Index:
+        axis = Axis(extent, name)
+        self.builder.emit(*[] if same(extent, 1) else [Define(axis, index, clamped)])
+        return at(axis)
+
+    def _frame(
+        self, row: Index, column: Index, inner: Index, states: dict[Expr, Expr] | None = None
+    ) -> Frame:
+        """`states` has what stands for the reductions whose results are not, or not yet, in `statistics`."""
+
+        def result(field: Field, _: Index) -> Expr:
+            assert isinstance(field.state, Reduced)
+            found = (states or {}).get(field.state) or element(self.statistics[field.state], row)
+            if field.state in self.nest.products:
+                return found
+            assert isinstance(found, Load)
+            return Result(field.dtype, found, f"m0.{field.name}")
+
+        meanings = Meanings(result, self.approximate, (), self.index_dtype, has_register_tile=False)
+        positions = [row, inner, column] if self.layout.across else [row, column, inner]
+        return Frame(meanings, self.geometry.space, positions, _NO_LANE)
+
+    def _values(self, roots: Sequence[Expr], frames: Iterable[Frame]) -> list[list[Expr]]:
+        """For each root, its value in each frame."""
+        placed = [frame.place(roots) for frame in frames]
+        new = rewrite(itertools.chain(*placed), {}, lambda e: with_offset_folded(decided(e)))
+        return [[new[values[n]] for values in placed] for n in range(len(roots))]
+
+    def lower(self, is_dependent: bool) -> None:
+        layout, builder = self.layout, self.builder
+        columns = self._columns()
+        if is_dependent or layout.statistics:
+            self._prefetch(columns)
+        builder.emit(*[Barrier("await_earlier")] * is_dependent)
+        if layout.statistics:
+            self._statistics()
+        sums = [builder.registers("sums", F32, self.halves * layout.columns * 2) for _ in self.nest.products]
+        with builder.loop(Axis(sums[0].length, "i"), Loop.UNROLLED) as i:
+            builder.emit(*(Store(array, i, literal(0, F32)) for array in sums))
+        rows = [
+            self._define("row", self.rows, self.first_row + self.group + GROUPS * h, True)
+            for h in range(self.halves)
+        ]
+        rounds = ceil_div(self.depth // layout.run, layout.warps * layout.batch * QUAD)
+        with builder.loop(Axis(rounds, "n"), Loop.SERIAL) as round:
+            self._multiply(sums, rows, columns, round)
+        self._finish(sums)
+
+    # Where a thread is. Past an edge it repeats the last place, and what it finds there is dropped.
+
+    def _local_column(self, n: int) -> Index:
+        return self.group * self.layout.columns + n if self.layout.across else self.group + GROUPS * n
+
+    def _columns(self) -> list[Index]:
+        each, is_ragged = self.layout.columns, exact_quotient(self.count, self.layout.tile) is None
+        if self.layout.across:
+            first = self._define("column", self.count // each, self.block * GROUPS + self.group, is_ragged)
+            return [first * each + n for n in range(each)]
+        places = (self.block * self.layout.tile + self._local_column(n) for n in range(each))
+        return [self._define("column", self.count, place, is_ragged) for place in places]
+
+    def _runs(self, round: Index, may_end: bool = False) -> list[tuple[Index, Index]]:
+        """For each step of a batch: where the thread's run starts, and how many are left from there on."""
+        layout, runs = self.layout, self.depth // self.layout.run
+        is_ragged = may_end or exact_quotient(runs, layout.warps * layout.batch * QUAD) is None
+        first = (round * layout.warps + self.warp) * (layout.batch * QUAD) + self.quad
+        places = [first + QUAD * step for step in range(layout.batch)]
+        return [
+            (
+                self._define("j", runs, place, is_ragged) * layout.run,
+                place * -1 + runs if is_ragged else ZERO + 1,
+            )
+            for place in places
+        ]
+
+    def _prefetch(self, columns: list[Index]) -> None:
+        """Asks L2 for the first weights, which is harmless even if an earlier kernel writes them."""
+        weights = walk(p.inputs[1] for p in self.nest.products)
+        loads = [e for e in weights if isinstance(e, Load) and not e.operands and e.buffer in self._bulk]
+        inner = range(self.layout.run if self.layout.across else 1)
+        each = len(inner) * (1 if self.layout.across else len(columns)) * len(self.nest.products)
+        ahead = -(-_PREFETCHED // (each * self.layout.batch))
+        starts = [start for round in range(ahead) for start, _ in self._runs(ZERO + round, may_end=round > 0)]
+        frames = [
+            self._frame(ZERO, column, start + i)
+            for start in starts
+            for column in columns[: 1 if self.layout.across else None]
+            for i in inner
+        ]
+        wanted = dict.fromkeys(itertools.chain(*self._values(loads, frames)))
+        self.builder.emit(*(Prefetch(e) for e in wanted if isinstance(e, Load) and not e.mask))
+
+    @functools.cached_property
+    def _bulk(self) -> set[object]:
+        most = max(self.nest.reads.values(), default=0)
+        return {buffer for buffer, nbytes in self.nest.reads.items() if 4 * nbytes > most}
+
+    def _statistics(self) -> None:
+        """A warp takes a row at a time."""
+        builder, warps, runs = self.builder, self.layout.warps, self.depth // RUN
+        types = {r: StateType(((r.kind, r.dtype),), _state_bytes(r)) for r in self.layout.statistics}
+        shared = {
+            r: builder.shared("totals", torch.int32, self.most_rows, states=t) for r, t in types.items()
+        }
+        with builder.loop(Axis(ceil_div(self.rows, warps), "n"), Loop.SERIAL) as turn:
+            place, own = turn * warps + self.warp, dict[Expr, Expr]()
+            row = self._define("row", self.rows, place, clamped=True)
+            for reduction, type in types.items():
+                state = element(builder.registers("state", torch.int32, 1, states=type))
+                with builder.when(below(place, self.rows)):
+                    self._accumulate(reduction, state, row, runs, own)
+                builder.emit(Collective("combine_row", "combine.cuh", (WARP,), (state,), has_barrier=False))
+                with builder.when(below(place, self.rows), self.thread % WARP * -1):
+                    builder.emit(Copy(element(shared[reduction], row), state))
+                own[reduction] = state
+        builder.emit(Barrier())
+        self.statistics = shared
+
+    def _accumulate(
+        self, reduction: Reduced, state: Load, row: Index, runs: Size, own: dict[Expr, Expr]
+    ) -> None:
+        builder = self.builder
+        with builder.loop(Axis(ceil_div(runs, WARP), "i"), Loop.RAGGED) as step:
+            place = step * WARP + self.thread % WARP
+            with builder.when(below(place, runs)):
+                start = self._define("j", runs, place) * RUN
+                inputs = self._values(
+                    reduction.inputs, (self._frame(row, ZERO, start + i, own) for i in range(RUN))
+                )
+                builder.evaluate(itertools.chain(*inputs), {})
+                builder.emit(Accumulate(state, 0, tuple(map(self._collected, inputs))))
+
+    def _collected(self, values: Sequence[Expr]) -> Array:
+        array = self.builder.registers("lanes", values[0].dtype, len(values))
+        self.builder.emit(*(Store(array, ZERO + n, value) for n, value in enumerate(values)))
+        return array
+
+    def _multiply(self, sums: list[Array], rows: list[Index], columns: list[Index], round: Index) -> None:
+        layout, builder, products = self.layout, self.builder, self.nest.products
+        inner, runs = range(layout.run), self._runs(round)
+        lefts = list(dict.fromkeys(p.inputs[0] for p in products))
+        rights = [p.inputs[1] for p in products]
+        steps = [
+            self._values(rights, (self._frame(ZERO, column, start + i) for column in columns for i in inner))
+            for start, _ in runs
+        ]
+        # All of a batch's weights are asked for before any is used.
+        copied = [[self._copied(values) for values in weights] for weights in steps]
+        computed = (v for weights, done in zip(steps, copied) for v, array in zip(weights, done) if not array)
+        loads = (e for e in walk(itertools.chain(*computed)) if isinstance(e, Load) and not e.operands)
+        builder.evaluate(loads, {})
+        constants = self.halves, layout.columns, layout.run // RUN
+        for (start, left), weights, done in zip(runs, steps, copied):
+            values = self._values(lefts, (self._frame(row, ZERO, start + i) for row in rows for i in inner))
+            fragments = {e: self._copied(v) or self._packed(v) for e, v in zip(lefts, values)}
+            for product, total, own, array in zip(products, sums, weights, done):
+                arrays = total, fragments[product.inputs[0]], array or self._packed(own)
+                operands: tuple[Load | Index, ...] = (*map(element, arrays), left)
+                builder.emit(Collective("multiply", "product.cuh", constants, operands, has_barrier=False))
+
+    def _copied(self, values: list[Expr]) -> Array | None:
+        """Fragments that are memory as it lies, if these values are."""
+        vectors = [as_vector(values[n : n + RUN]) for n in range(0, len(values), RUN)]
+        if not all(vectors):
+            return None
+        array = self.builder.registers("fragments", values[0].dtype, len(values), width=RUN)
+        for n, vector in enumerate(filter(None, vectors)):
+            self.builder.evaluate(vector.operands, {})
+            self.builder.emit(Copy(element(array, ZERO + n * RUN), vector))
+        return array
+
+    def _packed(self, values: list[Expr]) -> Array:
+        array = self.builder.registers("fragments", values[0].dtype, len(values), width=RUN)
+        for n in range(0, len(values), RUN):
+            wide = list(map(unrounded, values[n : n + RUN]))
+            self.builder.evaluate(wide, {})
+            self.builder.emit(StoreVector(element(array, ZERO + n), self._collected(wide)))
+        return array
+
+    def _finish(self, sums: list[Array]) -> None:
+        """The warps' sums meet in shared memory, and a thread takes each result."""
+        layout, builder, threads = self.layout, self.builder, self.geometry.threads
+        size = self.most_rows * layout.tile
+        cells = [builder.shared("cells", F32, layout.warps * size, exchanged=True) for _ in sums]
+        for half, n, next_row in itertools.product(range(self.halves), range(layout.columns), range(2)):
+            row, own = self.quad * 2 + (GROUPS * half + next_row), (half * layout.columns + n) * 2 + next_row
+            for total, array in zip(sums, cells):
+                builder.evaluate([value := element(total, ZERO + own)], {})
+                place = self.warp * size + row * layout.tile + self._local_column(n)
+                builder.emit(Store(array, place, value, (below(row, self.most_rows),)))
+        builder.emit(Barrier())
+        with builder.loop(Axis(-(-size // threads), "n"), Loop.UNROLLED) as turn:
+            place = turn * threads + self.thread
+            row, column = (
+                self.first_row + place // layout.tile,
+                self.block * layout.tile + place % layout.tile,
+            )
+            with builder.when(below(place, size), below(row, self.rows), below(column, self.count)):
+                totals: dict[Expr, Expr] = {
+                    product: _sum([element(array, place + warp * size) for warp in range(layout.warps)])
+                    for product, array in zip(self.nest.products, cells)
+                }
+                row, column = self._define("row", self.rows, row), self._define("column", self.count, column)
+                frame = self._frame(row, column, ZERO, totals)
+                stores = [frame.store(store) for store in self.nest.stores]
+                builder.evaluate((root for store in stores for root in store.roots), {})
+                builder.emit(*stores)
+
+
+def _sum(terms: Sequence[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: Op(F32, "add", (a, b)), terms)
+
+
+def _state_bytes(reduction: Reduced) -> int:
+    kind = REDUCTION_KINDS[reduction.kind]
+    return len(kind.fields) * kind.word_bytes(reduction.dtype)

@@ -1,0 +1,161 @@
+"""Register tiles and schedules for depthwise convolutions and their gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from fusionfe.executor.schedule.heuristics.common import capped, clamp, power_below, stripe
+from fusionfe.executor.schedule.heuristics.matrix import Matrix, power_above
+from fusionfe.executor.schedule.schedule import WARP, Infeasible, Schedule
+from fusionfe.executor.schedule.space import length
+from fusionfe.executor.schedule.work import work_of
+from fusionfe.ir.expr import Load, walk
+from fusionfe.ir.index import Axis, Div, Mod
+from fusionfe.ir.nest import MOST_TAPS, Nest, points, stride
+from fusionfe.ir.sizes import Size, exact_quotient
+from fusionfe.ir.unrolling import can_unroll, unrolled
+from fusionfe.options import CompilerOptions
+
+_FEW_TAPS = 9  # With so few, memory is the limit, and with more, arithmetic.
+
+
+def _shifted(nest: Nest) -> list[Load]:
+    return [e for e in walk(tap.inputs[0] for tap in nest.taps) if isinstance(e, Load)]
+
+
+def _tap_axes(nest: Nest) -> list[Axis]:
+    """In a weight's gradient, those of the window."""
+    if len(nest.taps) > 1:
+        return []
+    shifted, other, _ = nest.taps[0].inputs
+    return [axis for axis in nest.order if axis in shifted.axes - other.axes]
+
+
+def check_window(nest: Nest) -> None:
+    """Raises unless a register tile can serve the nest."""
+    overs = {reduction.over for reduction in nest.reductions}
+    if nest.row_ops or nest.folds or nest.products or len(overs) > 1 or len(nest.taps) > MOST_TAPS:
+        raise Infeasible("a convolution takes only element-wise work, and one sum over its pixels")
+    if any(map(nest.is_transposed, (a for a in nest.large if len(nest.taps) > 1))):
+        raise Infeasible("they walk memory in different orders")
+    if any(tap.axes != set(nest.axes) for tap in nest.taps):
+        raise Infeasible("a convolution would be repeated along the other's extra axes")
+    for over in overs:
+        is_gradient = len(nest.taps) == 1
+        stores_pixels = any(not over.isdisjoint(store.axes) for store in nest.stores)
+        if len(work_of(nest, over, ()).sweeps) > 1 or (is_gradient and stores_pixels):
+            raise Infeasible("a convolution cannot wait in registers for a second sweep")
+        if not is_gradient and not over.issuperset(_pixel_axes(nest)):
+            raise Infeasible("a convolution takes only element-wise work, and one sum over its pixels")
+
+
+def _phases(nest: Nest) -> dict[Axis, int]:
+    """In an input's gradient, the axes that the stride divides, each with that stride."""
+    atoms = (atom for load in _shifted(nest) for index in load.indices for atom in index.atoms())
+    divided = (atom for atom in atoms if isinstance(atom, Div | Mod) and isinstance(atom.by, int))
+    return {a: int(d.by) for d in divided for a in d.of.terms if isinstance(a, Axis) and d.by <= 4}
+
+
+def _pixel_axes(nest: Nest) -> list[Axis]:
+    """Those along which neighbouring points share loads, with the fastest last."""
+    loads, taps = _shifted(nest), _tap_axes(nest)
+    first = loads[0].offset.evaluate({})
+    shifts = {abs(load.offset.evaluate({}) - first) for load in loads}
+    shifts |= {stride(loads[0], axis) * n for axis in taps for n in range(1, int(axis.extent))}
+    steps = {axis: stride(loads[0], axis) for axis in nest.order if axis not in taps}
+    weights = frozenset() if taps else nest.taps[0].inputs[1].axes
+    return [
+        axis
+        for axis, step in steps.items()
+        if axis not in weights
+        and (axis in _phases(nest) or (step and any(step * n in shifts for n in (1, 2, 3, 4))))
+    ]
+
+
+def _factor(nest: Nest, axis: Axis, wish: int, phase: int = 1) -> int:
+    """About `wish`, and if possible a divisor."""
+    extent: Size = axis.extent
+    near = sorted(range(max(wish // 2, 1), wish + wish // 4 + 1), key=lambda n: (n != wish, -n))
+    whole = (n for n in near if n % phase == 0 and exact_quotient(extent, n) is not None)
+    found = next(whole, 1 if wish == 1 else 0) or math.lcm(min(wish, capped(extent, wish)), phase)
+    return found if can_unroll(nest, axis, found) else 1
+
+
+def _is_channels_last(nest: Nest) -> bool:
+    fastest = next((axis for axis in reversed(nest.order) if axis not in _tap_axes(nest)), None)
+    weights = nest.taps[0].inputs[1].axes
+    return bool(
+        fastest
+        and (all(fastest not in r.over for r in nest.reductions) if _tap_axes(nest) else fastest in weights)
+    )
+
+
+def _tile(taps: int, is_channels_last: bool, is_gradient: bool, is_strided: bool) -> tuple[int, int]:
+    """Rows and columns of pixels."""
+    if not is_channels_last:
+        return 2 if taps > _FEW_TAPS or is_strided else 4, 8
+    if taps <= _FEW_TAPS:
+        return (2, 2) if is_strided else (2, 4)
+    return (1, 7) if is_gradient else (2, 4) if is_strided else (2, 7)
+
+
+def _lanes(nest: Nest) -> int:
+    """Of an unrolled nest: the channels that a thread takes together, if they lie side by side."""
+    first = _shifted(nest)[0]
+    if any(stride(load, nest.order[-1]) != 1 for load in _shifted(nest)):
+        return 1
+    taps = len(nest.reductions) if len(nest.reductions) > 4 else len({tap.inputs[1] for tap in nest.taps})
+    return (8 if taps <= _FEW_TAPS else 4) // first.dtype.itemsize
+
+
+def window_tile(nest: Nest) -> Nest | None:
+    try:
+        check_window(nest)
+    except Infeasible:
+        return None
+    factors = {axis: int(axis.extent) for axis in _tap_axes(nest)}
+    taps, phases, loads = math.prod(factors.values()) * len(nest.taps), _phases(nest), _shifted(nest)
+    is_gradient, is_last = bool(factors), _is_channels_last(nest)
+    inner = {axis: int(axis.extent) for axis, period in phases.items() if axis.extent == period}
+    pixels = [axis for axis in _pixel_axes(nest) if axis not in inner]
+    is_strided = bool(inner) or loads[0].buffer.nbytes > 1.9 * _result_bytes(nest, loads[0], factors)
+    wishes = _tile(taps, is_last, is_gradient, is_strided)
+    for axis, wish in zip(pixels[::-1], wishes[::-1]):
+        wish = max(wish // max(inner.values(), default=1), 1) if not is_last else wish
+        factors[axis] = _factor(nest, axis, wish * (1 + (len(pixels) == 1 and is_last)), phases.get(axis, 1))
+    return unrolled(nest, factors | inner, nest.order)
+
+
+def _result_bytes(nest: Nest, load: Load, taps: dict[Axis, int]) -> int:
+    return load.dtype.itemsize * points(axis for axis in nest.axes if axis not in taps)
+
+
+def windows(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
+    """For an unrolled nest. A thread has all the loads of a tile in flight, and so few threads do."""
+    lanes, sms = _lanes(nest), options.target.sms
+    if not nest.reductions:
+        matrix = Matrix(nest, (), nest.order)
+        vector = matrix.space.aligned_vector(lanes)
+        per_sm = 3 if len(nest.taps) * vector > 1000 else 4
+        yield matrix.pointwise(vector, 128, 1, 1, batch=1, blocks_per_sm=per_sm)
+        yield matrix.pointwise(1, 128, 1, 1, batch=1)
+        return
+    over = nest.reductions[0].over
+    kept, swept = (tuple(axis for axis in nest.order if (axis in over) == side) for side in (False, True))
+    matrix = Matrix(nest, kept, swept, columns=nest.order[-1] not in over)
+    tiles, per_sm = capped(length(swept), 1 << 20), 2 if len(nest.reductions) > 32 else 3
+    if matrix.columns:
+        vector = matrix.space.aligned_vector(lanes)
+        width = stripe(matrix, vector, max(32 // vector, 8))
+        threads, groups = clamp(128 // width, 1, power_above(tiles)), capped(matrix.groups // vector, 1 << 20)
+    else:
+        vector, groups = 1, capped(matrix.groups, 1 << 20)
+        threads = clamp(power_below(tiles / 4), min(power_above(tiles), 8), 128 if groups < 8 * sms else WARP)
+        width = 128 // threads
+    schedule = matrix.reducing(vector, threads, width, batch=1, blocks_per_sm=per_sm)
+    # A weight's gradient comes in parts already, and its many sums would make blocks slow to meet.
+    if len(nest.reductions) <= 4:
+        yield schedule.split(clamp(per_sm * sms // -(-groups // width), 1, max(tiles // threads, 1)))
+    yield schedule
+    yield matrix.reducing(1, 1, WARP, batch=1)

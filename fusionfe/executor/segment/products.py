@@ -1,0 +1,62 @@
+"""Joins a norm with the products that follow it, whose kernels are so short that each launch counts."""
+
+from fusionfe.executor.schedule.schedule import Infeasible
+from fusionfe.executor.schedule.search import cost
+from fusionfe.executor.segment.hazards import Step, reads, writes
+from fusionfe.executor.segment.merge import Refusal, merge
+from fusionfe.ir.expr import Load, walk
+from fusionfe.ir.graph import Stored
+from fusionfe.ir.index import Axis, at
+from fusionfe.ir.layout import Buffer
+from fusionfe.ir.nest import Nest, points
+from fusionfe.options import CompilerOptions
+
+_MOST_ROWS = 8  # whose norm is worth working out again in each block
+_MOST_STEPS = 4
+
+
+def row_buffers(step: Step) -> list[Buffer]:
+    """Those that the rows of its products are made from."""
+    rows = walk(p.inputs[0] for p in step.products) if isinstance(step, Nest) else ()
+    return list(dict.fromkeys(e.buffer for e in rows if isinstance(e, Load)))
+
+
+def _with_norm(nest: Nest, norms: dict[Buffer, Nest], options: CompilerOptions) -> Nest:
+    """With its own copy of the steps that normalise its rows, or as it is."""
+    (product,) = nest.products
+    if points(product.inputs[0].axes - product.over) > _MOST_ROWS:
+        return nest
+    joined = nest
+    try:
+        for _ in range(_MOST_STEPS):
+            if step := next((norms[buffer] for buffer in row_buffers(joined) if buffer in norms), None):
+                own = {axis: Axis(axis.extent) for axis in step.axes}
+                copy = step.rewritten(list(own.values()), {old: at(new) for old, new in own.items()})
+                joined = merge(copy, joined, lambda buffer: False, may_repeat=True)
+        cost(joined, options)
+    except (Refusal, Infeasible):
+        return nest
+    return joined
+
+
+def with_norms_joined(steps: list[Step], kept: set[Buffer], options: CompilerOptions) -> list[Step]:
+    """Products that share a norm each get a copy of it. Steps that then serve nothing `kept` go."""
+    if options.batch_invariant or not any(isinstance(step, Nest) and step.products for step in steps):
+        return steps
+    norms: dict[Buffer, Nest] = {}  # the statistics, and what is made from them element by element
+    joined: list[Step] = []
+    for step in steps:
+        if isinstance(step, Nest) and step.products:
+            step = _with_norm(step, norms, options)
+        elif isinstance(step, Nest) and (
+            step.reductions or (step.is_elementwise and norms.keys() & step.reads)
+        ):
+            plain = (b for b in writes(step) if isinstance(b, Stored) and not b.sealed)
+            norms.update(dict.fromkeys([] if any(store.operands for store in step.stores) else plain, step))
+        joined.append(step)
+    needed, live = set(kept), []
+    for step in reversed(joined):
+        if any(buffer in needed or buffer not in norms for buffer in writes(step)):
+            needed.update(reads(step))
+            live.append(step)
+    return live[::-1]

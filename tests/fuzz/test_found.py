@@ -1,0 +1,67 @@
+"""Shrunk cases that campaigns found. They are written out, so that new steps do not change them."""
+
+# ruff: noqa: E501
+
+import pytest
+import torch
+
+from tests.fuzz import checking
+from tests.fuzz.cases import Case, Input
+from tests.fuzz.test_random import BACKEND, pytestmark  # noqa: F401
+
+FOUND = {
+    "an index that came through a tile is checked": Case(
+        (
+            "tv0 = fd.define_tensor(shape=[-1, -1, -1], contiguity=[False, False, False], dtype=DataType.Float)",
+            "tv1, tv2, tv3 = fd.ops.welford(tv0, [0])",
+            "tv15 = fd.define_tensor(shape=[-1, -1, -1], contiguity=[False, False, False], dtype=DataType.Float)",
+            "tv17 = fd.ops.strided_slice(tv15, [0, 0, 12], [1, 1099511627776, -1], [1, 1, 1])",
+            "tv18 = fd.ops.reshape(tv17, [1, 20, 1, 11])",
+            "tv20, tv21 = fd.ops.var_mean(tv18, [1, 3], correction=0, keepdim=True)",
+            "tv22 = fd.ops.sub(tv18, tv21)",
+            "tv23 = fd.ops.reshape(tv22, [1, 20, 11])",
+            "tv26 = fd.define_tensor(shape=[1, -1, -1], contiguity=[None, False, None], dtype=DataType.Float)",
+            "tv27 = fd.define_tensor(shape=[1, -1, -1], contiguity=[None, False, False], dtype=DataType.Int)",
+            "tv28 = fd.ops.scatter(tv23, tv27, tv26, 2)",
+            "fd.add_output(tv1)",
+            "fd.add_output(tv3)",
+            "fd.add_output(tv28)",
+        ),
+        (
+            (
+                Input(torch.float32, (3, 20, 24), (552, 1, 23), 1, 0, "normal"),
+                Input(torch.float32, (3, 20, 24), (480, 24, 1), 1, 3, "quarters"),
+                Input(torch.float32, (1, 20, 2), (20, 1, 0), 0, 5, "quarters"),
+                Input(torch.int64, (1, 20, 2), (1, 1, 20), 0, 6, 11),
+            ),
+        ),
+        209107,
+        1,
+    ),
+    "scratch leaves no room for a grid's blocks": Case(
+        (
+            "tv0 = fd.define_tensor(shape=[9, 4096], contiguity=[False, False], dtype=DataType.Int)",
+            "tv2 = fd.define_tensor(shape=[9, 4096], contiguity=[False, False], dtype=DataType.Float)",
+            "tv3 = fd.ops.add(tv0, tv2)",
+            "tv5 = fd.ops.sum(tv3, dims=[1], keepdim=True)",
+            "tv8 = fd.ops.mul(tv3, tv5)",
+            "tv16 = fd.ops.max(tv8, dims=[0], keepdim=True)",
+            "tv17 = fd.ops.sub(tv8, tv16)",
+            "tv19 = fd.ops.sum(tv17, dims=[0], keepdim=True)",
+            "fd.add_output(tv19)",
+        ),
+        (
+            (
+                Input(torch.int64, (9, 4096), (4096, 1), 16, 0, "normal"),
+                Input(torch.float32, (9, 4096), (4099, 1), 1, 1, "normal"),
+            ),
+        ),
+        0,
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_found(name):
+    checking.check(FOUND[name], BACKEND)
