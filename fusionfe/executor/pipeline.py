@@ -48,9 +48,12 @@ def segmented(
 
 
 def _for_kernels(segments: list[Segment], options: CompilerOptions) -> CompilerOptions:
-    """Around products with a few rows, the memory would lie idle between one kernel and the next."""
+    """Around products with a few rows, the memory would lie idle between one kernel and the next.
+
+    A lone kernel has none of ours to overlap with, and only loses its restricted pointers: 1 us of 14.
+    """
     steps = (s.step.nests[0] if isinstance(s.step, HorizontalFusion) else s.step for s in segments)
-    has_products = any(isinstance(step, Nest) and step.products for step in steps)
+    has_products = len(segments) > 1 and any(isinstance(step, Nest) and step.products for step in steps)
     return (
         replace(options, dependent_launches=True) if has_products and options.target.arch >= 90 else options
     )

@@ -18,7 +18,7 @@ from fusionfe.ir.index import ZERO, Index
 from fusionfe.ir.nest import MOST_TAPS, TAP
 from fusionfe.ir.nodes import apply, cast, constant, own_index, widened
 from fusionfe.ir.op_lowerings import Site, lowers_aten
-from fusionfe.ir.sizes import Shape, Size, exact_quotient, product, value_of
+from fusionfe.ir.sizes import Shape, Size, ceil_div, exact_quotient, product, value_of
 from fusionfe.records.program import Const, Ref
 
 F32 = torch.float32
@@ -80,6 +80,15 @@ def _has_channels_last(x: Read) -> bool:
     return x.layout.moving_dims()[-1:] == [1]
 
 
+def _source(site: Site, operand: Ref, like: Read | None = None) -> Read:
+    """In memory, with no dim expanded, and with the channels where `like` has them."""
+    x = site.scope.in_memory(operand)
+    is_last, rank = _has_channels_last(like or x), len(x.shape)
+    if _has_channels_last(x) == is_last and not any(map(x.layout.is_expanded, range(rank))):
+        return x
+    return site.scope.in_memory(operand, [0, *range(2, rank), 1] if is_last else range(rank))
+
+
 def _weighted(site: Site, weight: Ref, source: Read, terms: Sequence[tuple[list[Index], Node]]) -> Node:
     """Where threads lie along the channels, the weights are first copied so that they do too."""
     rank = len(source.shape)
@@ -96,7 +105,7 @@ def _convolution(site: Site, x: Ref, weight: Ref, bias: Ref | None, *settings: A
     shapes, shape = site.scope.shapes, site.shape
     if not (window := _window(site, shapes.of(x), shapes.of(weight), settings)):
         return []
-    source, here = site.scope.in_memory(x), own_index(shape)
+    source, here = _source(site, x), own_index(shape)
     total = _weighted(
         site, weight, source, [(t, window.under(source, shape, here, t)) for t in window.taps()]
     )
@@ -116,12 +125,16 @@ def _weight_gradient(site: Site, window: _Window, grad: Read, x: Read) -> Node:
     # A block has about 32 channels if they lie side by side, and otherwise a warp has one.
     blocks = value_of(images * channels) / (32 if _has_channels_last(grad) else 4)
     wanted = 3 * site.scope.options.target.sms
-    together, bands = _part(images, blocks / wanted), _part(rows, min(wanted / blocks, value_of(rows) / 8))
-    shape = (images // together, bands, channels, *window.sizes, together, rows // bands, *rest)
+    together, bands = _part(images, blocks / wanted), int(min(wanted / blocks, value_of(rows) / 4))
+    height: Size = rows
+    if bands > 1:  # The last band may end early.
+        height = 1 << (-(-value_of(rows) // bands) - 1).bit_length()
+    shape = (images // together, ceil_div(rows, height) if bands > 1 else 1, channels, *window.sizes)
+    shape += (together, height, *rest)
     group, band, channel, *others = own_index(shape)
     tap, (image, row, *columns) = others[: len(window.sizes)], others[len(window.sizes) :]
-    result = [group * together + image, channel, band * (rows // bands) + row, *columns]
-    terms = window.under(x, shape, result, tap), widened(nodes.reindex(grad, shape, result))
+    result = [group * together + image, channel, band * height + row, *columns]
+    terms = window.under(x, shape, result, tap), _or_zero(grad, shape, result, [])
     swept = tuple(range(3 + len(tap), len(shape)))
     total = nodes.reduced("sum", nodes.reduced("sum", apply(TAP, *terms, constant(0, F32)), swept), (0, 1))
     here = own_index(shape := (channels, 1, *window.sizes))
@@ -138,13 +151,13 @@ def _convolution_backward(site: Site, grad: Ref, x: Ref, weight: Ref, _: Any, *r
         needed and not (isinstance(w, Const) and w.value) for needed, w in zip(declared, wanted)
     ):
         return []
-    source, results = scope.in_memory(grad), []
+    source, results = _source(site, grad), []
     if declared[0]:
         # Backwards, so that the taps go forwards through memory.
         terms = [(tap, window.over(source, shape, tap)) for tap in window.taps()]
         results.append(_weighted(site, weight, source, terms[::-1]))
     if declared[1]:
-        results.append(_weight_gradient(site, window, source, scope.in_memory(x)))
+        results.append(_weight_gradient(site, window, source, _source(site, x, like=source)))
     if declared[2]:
         results.append(nodes.reduced("sum", widened(source), (0, *range(2, len(shape)))))
     return results

@@ -133,7 +133,7 @@ class _Entries:
     def sorted(self) -> list[Node]:
         """The keys in order, and the entries that have them. Scatters with one index share these."""
         keys = cast(self.keys, torch.int16 if self.rows < 2**15 - 1 else INT)  # Radix sorts go byte by byte.
-        if self.count <= sorts.longest_sorted(INT, self.scope.options):
+        if sorts.sorts_on_chip(INT, 1, self.count, self.scope.options):
             return sorts.ranked(keys, sorts.positions(keys.shape, 0), 0, self.count, False, self.count)
         return self.scope.call(sort, [keys], [keys, self.keys])
 

@@ -35,12 +35,26 @@ def largest_cluster(options: CompilerOptions) -> int:
     return min(options.target.max_cluster, 8)
 
 
-def longest_sorted(dtype: torch.dtype, options: CompilerOptions) -> int:
-    return longest_in_block(dtype, options) * largest_cluster(options)
+def sorts_on_chip(dtype: torch.dtype, rows: Size, length: Size, options: CompilerOptions) -> bool:
+    """Beyond a block, a radix sort is often faster. A network also takes as long for a row's padding."""
+    block = longest_in_block(dtype, options)
+    if length <= block:
+        return True
+    if length > block * min(largest_cluster(options), 4):  # One row of 50,257 takes 90 us, and 63 in ATen.
+        return False
+    padded = next(block * n for n in (2, 4) if length <= block * n)
+    key_bytes = 4 if dtype == torch.bfloat16 and length < 2**15 else 8 if dtype.itemsize <= 4 else 16
+    # In picoseconds, measured on an H200. ATen's launches take 30 us more.
+    excess = 7 * key_bytes * padded - 20 * dtype.itemsize * value_of(length)
+    return excess <= 0 or rows <= 30_000_000 // excess
 
 
 def _resized(shape: Shape, dim: int, *sizes: Size) -> Shape:
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
+
+
+def _rows(x: Node, dim: int) -> Size:
+    return product(_resized(x.shape, dim))
 
 
 def positions(shape: Shape, dim: int) -> Node:
@@ -108,7 +122,7 @@ def _keys(site: Site, source: Ref) -> Node | None:
 @lowers("sort", "argsort")
 def _sort(site: Site, source: Ref, dim: int, descending: bool, _: bool) -> list[Node]:
     x = _keys(site, source)
-    if x is None or x.shape[dim] > longest_sorted(x.dtype, site.scope.options):
+    if x is None or not sorts_on_chip(x.dtype, _rows(x, dim), x.shape[dim], site.scope.options):
         return []
     length = x.shape[dim]
     return ranked(x, positions(x.shape, dim), dim, length, descending, length)[site.record.op == "argsort" :]
@@ -120,6 +134,6 @@ def _topk(site: Site, source: Ref, _: SizeEntry, dim: int, largest: bool, __: bo
         return []
     options, k, length = site.scope.options, int(site.shape[dim]), x.shape[dim]
     found = _top(x, dim, k, largest, longest_in_block(x.dtype, options))
-    if found or length > longest_sorted(x.dtype, options):
+    if found or not sorts_on_chip(x.dtype, _rows(x, dim), length, options):
         return found
     return ranked(x, positions(x.shape, dim), dim, k, largest, length)

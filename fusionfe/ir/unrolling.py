@@ -14,7 +14,19 @@ from dataclasses import replace
 
 import torch
 
-from fusionfe.ir.expr import Clamped, Expr, Field, Holds, Literal, Load, Mask, Op, Reduced, decided, literal
+from fusionfe.ir.expr import (
+    Clamped,
+    Expr,
+    Field,
+    Holds,
+    Literal,
+    Load,
+    Mask,
+    Op,
+    Reduced,
+    decided,
+    literal,
+)
 from fusionfe.ir.index import Axis, Index, Loaded, at, open_conditions
 from fusionfe.ir.nest import TAP, Nest, Store
 from fusionfe.ir.sizes import ceil_div, exact_quotient
@@ -59,8 +71,8 @@ def _added(kind: str, total: Expr, term: Expr) -> Expr:
 
 
 class _Unroller:
-    def __init__(self, nest: Nest, factors: Mapping[Axis, int]) -> None:
-        self.factors = factors
+    def __init__(self, nest: Nest, factors: Mapping[Axis, int], is_spread: bool) -> None:
+        self.factors, self.is_spread = factors, is_spread
         self.tiles = {axis: Axis(ceil_div(axis.extent, factor)) for axis, factor in factors.items()}
         self.copies: dict[tuple[Expr, Point], Expr] = {}
         self.guarded: dict[Expr, tuple[Point, Expr]] = {}
@@ -77,8 +89,12 @@ class _Unroller:
     def at(self, e: Expr, point: Point) -> Expr:
         return self.copies[e, tuple(i if axis in e.axes else 0 for axis, i in zip(self.factors, point))]
 
+    def _place(self, axis: Axis, i: int) -> Index:
+        tile = self.tiles[axis]
+        return at(tile) + tile.extent * i if self.is_spread else at(tile) * self.factors[axis] + i
+
     def _mover(self, point: Point) -> Callable[[Index], Index]:
-        mapping = {a: at(self.tiles[a]) * f + i for (a, f), i in zip(self.factors.items(), point)}
+        mapping = {axis: self._place(axis, i) for axis, i in zip(self.factors, point)}
         return functools.cache(
             lambda index: index.substitute(
                 mapping, lambda atom: Loaded(self.at(atom.value, point), atom.extent)
@@ -88,7 +104,7 @@ class _Unroller:
     def _guard(self, point: Point) -> Mask:
         """Fails past a ragged end."""
         inside = (
-            _lowest_terms(at(self.tiles[axis]) * -factor + (axis.extent - 1 - i))
+            _lowest_terms(self._place(axis, i) * -1 + (axis.extent - 1))
             for (axis, factor), i in zip(self.factors.items(), point)
             if i and exact_quotient(axis.extent, factor) is None
         )
@@ -144,12 +160,15 @@ class _Unroller:
         return [replace(store, offset=move(store.offset), value=value, mask=mask, entry=move(store.entry))]
 
 
-def unrolled(nest: Nest, factors: Mapping[Axis, int], order: Sequence[Axis] = ()) -> Nest:
+def unrolled(
+    nest: Nest, factors: Mapping[Axis, int], order: Sequence[Axis] = (), is_spread: bool = False
+) -> Nest:
     """Each axis with a factor becomes one that counts its tiles. `order` is that of the axes in the result.
 
+    The points of a tile are neighbours, unless it `is_spread`: then neighbouring tiles have those.
     A reduction whose kind cannot join two values gets the inputs of all its points, one after the other.
     """
-    unroller = _Unroller(nest, {axis: factor for axis, factor in factors.items() if factor > 1})
+    unroller = _Unroller(nest, {axis: factor for axis, factor in factors.items() if factor > 1}, is_spread)
     stores = [
         s for store in nest.stores for p in unroller.points(store.axes) for s in unroller.store(store, p)
     ]

@@ -1,11 +1,14 @@
 """Products with a few rows are generated, with whatever makes their operands and uses their results."""
 
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
 from fusionfe import DataType
+from fusionfe.executor.codegen.cuda import _RENDERERS
+from fusionfe.executor.codegen.kernel_ir import Barrier
 from fusionfe.executor.dispatch import Executor, runtime_for
 from fusionfe.options import CompilerOptions
 from tests.executor.test_schedules import recorded
@@ -26,11 +29,17 @@ def whole(*shape, dtype=BF16, most=3):
     return torch.randint(-most, most + 1, shape).to(dtype)
 
 
+def on(device, x):
+    """A copy with the same strides, even if some are 0."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return x.as_strided([span], [1]).to(device, copy=True).as_strided(x.shape, x.stride())
+
+
 def check(define, inputs, device, kernels=1, options=SMALL_IS_LARGE, tolerance=0):
     fd = recorded(define, inputs)
     report = fd.explain(inputs, options=options)
     assert not report.library_calls and kernels in (None, len(report.kernels)), str(report)
-    copies = [x.to(device, copy=True) for x in inputs]
+    copies = [on(device, x) for x in inputs]
     got, want = Executor(fd.program, options).run(copies), fd.execute(inputs, backend="reference")
     for a, b in zip([*got, *copies], [*want, *inputs], strict=True):
         torch.testing.assert_close(a.cpu(), b, rtol=tolerance, atol=tolerance, equal_nan=True)
@@ -39,6 +48,10 @@ def check(define, inputs, device, kernels=1, options=SMALL_IS_LARGE, tolerance=0
 
 def linear(fd, *operands):
     fd.add_output(fd.ops.linear(*operands))
+
+
+def twice(fd, x, weight):
+    linear(fd, fd.ops.linear(x, weight), weight)
 
 
 def matmul(fd, a, b):
@@ -113,7 +126,22 @@ FORMATS = {
 def test_packed_weights_are_never_expanded_in_memory(device, name):
     define, weights = FORMATS[name]
     report = check(define, [whole(3, 128), *weights()], device)
-    assert "load_vector<16>" in report.kernels[0].source
+    assert re.search(r"load_vector<16>|load_vector<4>\(\(const int", report.kernels[0].source)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize(
+    ("byte", "mask", "offset"), [(torch.int8, -1, 0), (torch.uint8, 255, 128), (torch.uint8, 63, 32)], ids=str
+)
+def test_each_byte_is_unpacked_to_the_bits_that_float32_gives(device, dtype, byte, mask, offset):
+    def define(fd, x, packed, scale):
+        values = fd.ops.cast(fd.ops.bitwise_and(packed, mask), x.dtype())
+        weight = (values - float(offset) if offset else values) * scale
+        linear(fd, x, fd.ops.cast(weight, x.dtype()))
+
+    packed = torch.arange(512).view(32, 16).to(byte)
+    report = check(define, [torch.eye(16, dtype=dtype), packed, torch.randn(32, 1).to(dtype)], device)
+    assert "mul_words" in report.kernels[0].source
 
 
 def test_packed_weights_with_more_rows_than_a_block_has(device):
@@ -164,9 +192,40 @@ def test_batch_invariance(device, dtype):
 @pytest.mark.parametrize(("arch", "rows"), [(80, 5), (75, 1)])
 def test_older_cards(backend, device, arch, rows):
     target = replace(runtime_for(backend, torch.device(device, 0)).target, arch=arch)
-    inputs, options = [whole(rows, 64), whole(40, 64)], replace(SMALL_IS_LARGE, planned_for=target)
-    (kernel,) = check(linear, inputs, device, options=options).kernels
-    assert "await_earlier" not in kernel.source and ("multiply<" in kernel.source) == (arch >= 80)
+    inputs, options = (
+        [whole(rows, 64, most=1), whole(64, 64, most=1)],
+        replace(SMALL_IS_LARGE, planned_for=target),
+    )
+    for kernel in check(twice, inputs, device, kernels=2, options=options).kernels:
+        assert "await_earlier" not in kernel.source and ("multiply<" in kernel.source) == (arch >= 80)
+
+
+def test_the_emulator_catches_a_load_before_the_wait(monkeypatch):
+    inputs, barrier = [whole(1, 64, most=1), whole(64, 64, most=1)], _RENDERERS[Barrier]
+    monkeypatch.setitem(_RENDERERS, Barrier, lambda r, b: b.kind == "await_earlier" or barrier(r, b))
+    with pytest.raises(RuntimeError, match="a load before earlier launches"):
+        Executor(recorded(twice, inputs).program, SMALL_IS_LARGE).run(inputs, "emulator")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_early_launches_see_weights_that_the_kernel_before_has_written(is_captured):
+    x, weight = whole(1, 2048, most=1).cuda(), torch.zeros(2048, 2048, dtype=BF16, device="cuda")
+    eye, fd = torch.eye(2048, dtype=BF16, device="cuda"), recorded(twice, [x, weight])
+
+    def steps():
+        results = []
+        for n in range(1, 9):
+            torch.mm(eye, eye * n, out=weight) if n % 2 else torch.mul(eye, n, out=weight)
+            results += fd.execute([x, weight])
+        return torch.cat(results)
+
+    results = steps()
+    if is_captured:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results = steps()
+        graph.replay()
+    assert torch.equal(results, x * torch.arange(1, 9, device="cuda")[:, None] ** 2)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(17, 4096, 4096), (1, 64, 64), (4, 16384, 128)])

@@ -97,7 +97,7 @@ def test_every_code_of_an_8_bit_float(device, dtype):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((3, 65_536), F32), ((200, 9000), BF16), ((2, 30_001), torch.int64)]
+    ("shape", "dtype"), [((3, 32_768), F32), ((200, 15_000), BF16), ((2, 15_001), torch.int64)]
 )
 def test_rows_that_fill_a_cluster(shape, dtype):
     x = awkward(shape, dtype, "cuda")

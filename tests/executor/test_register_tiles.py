@@ -1,10 +1,16 @@
 """Depthwise convolutions and sums over all pairs run in unrolled tiles, and give ATen's values."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fusionfe import DataType
+from fusionfe.executor.runtime import target_named
+from fusionfe.executor.schedule import search
+from fusionfe.executor.schedule.heuristics import tiled
+from fusionfe.options import CompilerOptions
 from tests.dsl.test_products import check, device, whole  # noqa: F401 (a fixture)
 from tests.executor.test_schedules import recorded
 
@@ -85,6 +91,38 @@ def test_a_causal_convolution_moves_vectors(device):  # noqa: F811
     assert "load_vector<8>" in kernel.source and "store_vector" in kernel.source
 
 
+def test_a_gradient_in_another_layout_than_the_input(device):  # noqa: F811
+    x, weight = operands((2, 8, 21, 9), (3, 3), BF16, True)
+
+    def define(fd, x_, weight_, grad):
+        args = [grad, x_, weight_, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 8, [True, True, False]]
+        for y in called(fd, aten.convolution_backward.default, args, [x, weight, None])[:2]:
+            fd.add_output(y)
+
+    for grad in (whole(*x.shape, most=1), whole(1).expand(x.shape)):
+        report = check(define, [x, weight, grad], device, kernels=None)
+        assert sum("unrolled tile" in kernel.plan for kernel in report.kernels) == 2
+
+
+@pytest.mark.parametrize("size", [3, 5, 7])
+def test_no_schedule_for_a_window_leaves_the_gpu_idle(size):
+    """A later one is taken if the first spills, so each of them must be fit for use."""
+    x, weight = (y.to("meta") for y in operands((1, 96, 1, 1), (size, size), BF16, True))
+    x = laid_out(x.expand(64, 96, 56, 56), True)
+
+    def define(fd, x_, weight_):
+        settings = None, [1, 1], [size // 2] * 2, [1, 1], False, [0, 0], 96
+        (y,) = called(fd, aten.convolution.default, [x_, weight_, *settings], [x])
+        for result in (y, fd.ops.sum(y * x_, [0, 2, 3])):
+            fd.add_output(result)
+
+    nests, options = [], CompilerOptions().resolved(target_named("h100"))
+    with mock.patch.object(search, "tiled", lambda nest, options: nests.append(nest) or tiled(nest, options)):
+        recorded(define, [x, weight]).explain([x, weight], target="h100")
+    (window,) = (nest for nest in nests if nest.taps)
+    assert all(geometry.blocks >= 132 for geometry in search.geometries(window, options))
+
+
 def differences(fd, a, b):
     return fd.ops.broadcast(a, [False, True, False]) - fd.ops.broadcast(b, [True, False, False])
 
@@ -105,12 +143,24 @@ def farthest_coordinate(fd, a, b):
 
 @pytest.mark.parametrize(
     ("define", "rows", "columns", "width"),
-    [(forces, 203, 150, 3), (nearest, 1001, 20, 8), (farthest_coordinate, 67, 45, 40)],
+    [(forces, 203, 150, 3), (nearest, 20_001, 20, 8), (farthest_coordinate, 67, 45, 40)],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_all_pairs(device, define, rows, columns, width):  # noqa: F811
     inputs = [whole(count, width, dtype=F32) for count in (rows, columns)]
-    assert "unrolled tile" in check(define, inputs, device).kernels[0].plan
+    (kernel,) = check(define, inputs, device, options=CompilerOptions(launch_bytes=1 << 19)).kernels
+    assert "unrolled tile" in kernel.plan
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(7, F32), (3, BF16), (10, F32)], ids=str)
+def test_short_scans(device, length, dtype):  # noqa: F811
+    def define(fd, x):
+        fd.add_output(fd.ops.cumsum(x, 1))
+        fd.add_output(fd.ops.cummax(x, 1))
+        fd.add_output(fd.ops.flip(fd.ops.cumsum(fd.ops.flip(x + 1, [1]), 1), [1]))
+
+    report = check(define, [whole(203, length, dtype=dtype)], device, kernels=None)
+    assert all("unrolled tile" in kernel.plan for kernel in report.kernels)
 
 
 def test_distances_are_never_stored():

@@ -24,8 +24,6 @@ from fusionfe.ir.sizes import Size
 
 __all__ = ["Launch", "generate"]
 
-PASSES = (hoist, vectorise, place_barriers)
-
 
 @dataclass(frozen=True, eq=False)
 class Launch:
@@ -43,7 +41,7 @@ def generate(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) 
     """`partials` are where a lone nest's deferred reductions go."""
     options, function = geometries[0].options, lower(geometries, partials)
     is_written_out = any(geometry.product or geometry.nest.is_unrolled for geometry in geometries)
-    for improve in (*PASSES, coalesce) if is_written_out else PASSES:
+    for improve in (hoist, vectorise, *[coalesce] * is_written_out, place_barriers):
         if options.verify:
             verify(function)
         function = replace(function, body=improve(function.body))

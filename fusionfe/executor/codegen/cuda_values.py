@@ -10,7 +10,8 @@ from typing import TypeAlias
 import torch
 
 from fusionfe.executor.codegen.kernel_ir import AnyLane, Array, Counters, Element, Result, Vector
-from fusionfe.executor.codegen.precision import BYTE_IN_MANTISSA, SATURATE, approximate_name
+from fusionfe.executor.codegen.precision import SATURATE, approximate_name
+from fusionfe.executor.codegen.words import WORD_OPS
 from fusionfe.ir.expr import (
     DRAWS,
     Clamped,
@@ -48,7 +49,6 @@ _FUNCTIONS = {
         ("divisor_scale", "scaled_divisor", "divisor_reciprocal", "shared_quotient"), "quotient.cuh"
     ),
 }
-_OWN_OPS = {TAP: "fmaf({0}, {1}, {2})", BYTE_IN_MANTISSA: "bit_cast<float>(0x4b000000u | {0})"}
 _APPROXIMATIONS = {
     approximate_name("exp"): "exp_approx({0})",
     approximate_name("div"): "divide_approx({0}, {1})",
@@ -300,8 +300,10 @@ class Values:
         if e.name in DRAWS:
             self.headers.add("random.cuh")
             return f"{e.name}_{type}(philox({', '.join(names[:3])}), {names[3]})"
-        if e.name in _OWN_OPS:
-            return _OWN_OPS[e.name].format(*names)
+        if e.name == TAP:
+            return f"fmaf({', '.join(names)})"
+        if e.name in WORD_OPS:
+            return f"{e.name}<{self.stored_type(e.inputs[0].dtype)}>({', '.join(names[1:])})"
         if e.name in _APPROXIMATIONS:
             self.headers.add("approximate.cuh")
             return _APPROXIMATIONS[e.name].format(*names)

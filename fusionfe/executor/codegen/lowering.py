@@ -341,7 +341,6 @@ def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> 
     wide_indices, builder = any(map(_needs_wide_indices, geometries)), Builder()
     thread, block = Axis(first.threads, "thread"), Axis(sum(g.blocks for g in geometries), "block")
     is_dependent = first.options.dependent_launches and all(map(_starts_early, geometries))
-    builder.emit(*[Barrier("launch_next")] * is_dependent)
     start: Size = 0
     for geometry in geometries:
         with builder.when(*[below(variable(block), start + geometry.blocks)] if is_fusion else []):
@@ -349,7 +348,7 @@ def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> 
                 lowering = ProductLowering(geometry, builder, thread, variable(block) - start, wide_indices)
                 lowering.lower(is_dependent)
             else:
-                builder.emit(*[Barrier("await_earlier")] * is_dependent)
+                builder.emit(*[Barrier("launch_next"), Barrier("await_earlier")] * is_dependent)
                 number = take_ticket(geometry, builder) if geometry.looks_back else variable(block) - start
                 _Lowering(Thread(geometry, builder, thread, number), wide_indices).lower(partials)
             builder.emit(*[Exit()] if is_fusion else [])

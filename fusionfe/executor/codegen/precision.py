@@ -2,7 +2,7 @@
 
 import torch
 
-from fusionfe.ir.expr import Expr, Literal, Op, Ranking, RowOp, literal, walk
+from fusionfe.ir.expr import Expr, Literal, Op, Ranking, RowOp, walk
 from fusionfe.ir.nest import Nest
 from fusionfe.records.dtypes import is_narrow
 from fusionfe.records.table import TAGGED, Tag
@@ -10,7 +10,6 @@ from fusionfe.records.table import TAGGED, Tag
 _DIVISIONS = ("div", "truediv", "reciprocal")
 _APPROXIMABLE = (*_DIVISIONS, "exp", "sigmoid", "silu")
 _SATURABLE = (torch.float8_e4m3fn, torch.float8_e5m2)
-_HOLD_BYTES = (torch.float16, torch.bfloat16, torch.float32)
 
 SATURATE = "saturate"
 """An op of the kernel IR that only a store takes: its operand, to be limited to its dtype's finite range."""
@@ -55,23 +54,6 @@ def unrounded(e: Expr) -> Expr:
         inner = _limited(x, torch.finfo(e.dtype).max)
         return Op(e.dtype, SATURATE, (inner,)) if inner else x
     return x if x.dtype == torch.float32 else e
-
-
-BYTE_IN_MANTISSA = "byte_in_mantissa"
-"""The op that gives 2^23 plus an unsigned byte, which takes no conversion."""
-
-
-def with_offset_folded(e: Expr) -> Expr:
-    """A byte less a whole number, as in packed weights, takes one exact subtraction with its cast."""
-    match e:
-        case Op(dtype=torch.float32, name="sub", inputs=(x, Literal(value=float(offset)))):
-            while isinstance(x, Op) and x.name == "cast" and x.dtype in _HOLD_BYTES:
-                x = x.inputs[0]
-            if x.dtype == torch.uint8 and offset.is_integer() and 0 <= offset < 256:
-                return Op(
-                    e.dtype, "sub", (Op(e.dtype, BYTE_IN_MANTISSA, (x,)), literal(2**23 + offset, e.dtype))
-                )
-    return e
 
 
 def _has_steps(e: RowOp) -> bool:

@@ -28,20 +28,21 @@ from fusionfe.executor.codegen.kernel_ir import (
     StateType,
     StoreVector,
 )
-from fusionfe.executor.codegen.precision import approximable, unrounded, with_offset_folded
+from fusionfe.executor.codegen.precision import approximable, unrounded
 from fusionfe.executor.codegen.thread import digits
+from fusionfe.executor.codegen.words import as_word
 from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.products import GROUPS, QUAD
 from fusionfe.executor.schedule.schedule import WARP
 from fusionfe.ir.expr import Expr, Field, Load, Op, Reduced, decided, literal, rewrite, walk
 from fusionfe.ir.index import ZERO, Axis, Index, at
+from fusionfe.ir.layout import VECTOR_BYTES
 from fusionfe.ir.nest import Store
 from fusionfe.ir.products import RUN
 from fusionfe.ir.sizes import Size, ceil_div, exact_quotient, same
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 F32 = torch.float32
-_PREFETCHED = 8  # loads of a thread
 _NO_LANE = Axis(1, "k")
 
 
@@ -93,13 +94,14 @@ class ProductLowering:
     def _values(self, roots: Sequence[Expr], frames: Iterable[Frame]) -> list[list[Expr]]:
         """For each root, its value in each frame."""
         placed = [frame.place(roots) for frame in frames]
-        new = rewrite(itertools.chain(*placed), {}, lambda e: with_offset_folded(decided(e)))
+        new = rewrite(itertools.chain(*placed), {}, decided)
         return [[new[values[n]] for values in placed] for n in range(len(roots))]
 
     def lower(self, is_dependent: bool) -> None:
         layout, builder = self.layout, self.builder
         columns = self._columns()
-        if is_dependent or layout.statistics:
+        builder.emit(*[Barrier("launch_next")] * is_dependent)
+        if (is_dependent or layout.statistics) and self.halves == 1:
             self._prefetch(columns)
         builder.emit(*[Barrier("await_earlier")] * is_dependent)
         if layout.statistics:
@@ -129,10 +131,10 @@ class ProductLowering:
         places = (self.block * self.layout.tile + self._local_column(n) for n in range(each))
         return [self._define("column", self.count, place, is_ragged) for place in places]
 
-    def _runs(self, round: Index, may_end: bool = False) -> list[tuple[Index, Index]]:
+    def _runs(self, round: Index) -> list[tuple[Index, Index]]:
         """For each step of a batch: where the thread's run starts, and how many are left from there on."""
         layout, runs = self.layout, self.depth // self.layout.run
-        is_ragged = may_end or exact_quotient(runs, layout.warps * layout.batch * QUAD) is None
+        is_ragged = exact_quotient(runs, layout.warps * layout.batch * QUAD) is None
         first = (round * layout.warps + self.warp) * (layout.batch * QUAD) + self.quad
         places = [first + QUAD * step for step in range(layout.batch)]
         return [
@@ -144,59 +146,62 @@ class ProductLowering:
         ]
 
     def _prefetch(self, columns: list[Index]) -> None:
-        """Asks L2 for the first weights, which is harmless even if an earlier kernel writes them."""
-        weights = walk(p.inputs[1] for p in self.nest.products)
-        loads = [e for e in weights if isinstance(e, Load) and not e.operands and e.buffer in self._bulk]
-        inner = range(self.layout.run if self.layout.across else 1)
-        each = len(inner) * (1 if self.layout.across else len(columns)) * len(self.nest.products)
-        ahead = -(-_PREFETCHED // (each * self.layout.batch))
-        starts = [start for round in range(ahead) for start, _ in self._runs(ZERO + round, may_end=round > 0)]
-        frames = [
-            self._frame(ZERO, column, start + i)
-            for start in starts
-            for column in columns[: 1 if self.layout.across else None]
-            for i in inner
-        ]
-        wanted = dict.fromkeys(itertools.chain(*self._values(loads, frames)))
-        self.builder.emit(*(Prefetch(e) for e in wanted if isinstance(e, Load) and not e.mask))
+        """While the first blocks wait, L2 gets their first weights. An earlier kernel may even write those.
 
-    @functools.cached_property
-    def _bulk(self) -> set[object]:
-        most = max(self.nest.reads.values(), default=0)
-        return {buffer for buffer, nbytes in self.nest.reads.items() if 4 * nbytes > most}
+        It costs as much as the loads do, which packed weights have no time for.
+        """
+        weights = [
+            e for e in (p.inputs[1] for p in self.nest.products) if isinstance(e, Load) and not e.operands
+        ]
+        resident = self.geometry.options.target.sms * self.geometry.schedule.blocks_per_sm
+        if not weights:
+            return
+        with self.builder.when(below(self.block, resident)):
+            starts = [start for start, _ in self._runs(ZERO)]
+            if self.layout.across:
+                frames = [self._frame(ZERO, columns[0], start + i) for start in starts for i in range(RUN)]
+            else:
+                frames = [self._frame(ZERO, column, start) for start in starts for column in columns]
+            wanted = dict.fromkeys(itertools.chain(*self._values(weights, frames)))
+            self.builder.emit(*(Prefetch(e) for e in wanted if isinstance(e, Load) and not e.mask))
 
     def _statistics(self) -> None:
-        """A warp takes a row at a time."""
-        builder, warps, runs = self.builder, self.layout.warps, self.depth // RUN
+        """A team of whole warps takes a row at a time."""
+        builder, warps = self.builder, self.layout.warps
+        teams = min(1 << (self.most_rows - 1).bit_length(), warps) if warps.bit_count() == 1 else warps
+        team = warps // teams * WARP
         types = {r: StateType(((r.kind, r.dtype),), _state_bytes(r)) for r in self.layout.statistics}
         shared = {
             r: builder.shared("totals", torch.int32, self.most_rows, states=t) for r, t in types.items()
         }
-        with builder.loop(Axis(ceil_div(self.rows, warps), "n"), Loop.SERIAL) as turn:
-            place, own = turn * warps + self.warp, dict[Expr, Expr]()
+        with builder.loop(Axis(-(-self.most_rows // teams), "n"), Loop.SERIAL) as turn:
+            place, own = turn * teams + self.thread // team, dict[Expr, Expr]()
             row = self._define("row", self.rows, place, clamped=True)
             for reduction, type in types.items():
                 state = element(builder.registers("state", torch.int32, 1, states=type))
                 with builder.when(below(place, self.rows)):
-                    self._accumulate(reduction, state, row, runs, own)
-                builder.emit(Collective("combine_row", "combine.cuh", (WARP,), (state,), has_barrier=False))
-                with builder.when(below(place, self.rows), self.thread % WARP * -1):
+                    self._accumulate(reduction, state, row, team, own)
+                slots = [builder.shared("slots", torch.int32, warps, states=type)] if team > WARP else []
+                operands = state, *map(element, slots)
+                builder.emit(Collective("combine_row", "combine.cuh", (team,), operands, bool(slots)))
+                with builder.when(below(place, self.rows), self.thread % team * -1):
                     builder.emit(Copy(element(shared[reduction], row), state))
                 own[reduction] = state
         builder.emit(Barrier())
         self.statistics = shared
 
     def _accumulate(
-        self, reduction: Reduced, state: Load, row: Index, runs: Size, own: dict[Expr, Expr]
+        self, reduction: Reduced, state: Load, row: Index, team: int, own: dict[Expr, Expr]
     ) -> None:
-        builder = self.builder
-        with builder.loop(Axis(ceil_div(runs, WARP), "i"), Loop.RAGGED) as step:
-            place = step * WARP + self.thread % WARP
+        builder, runs = self.builder, self.depth // RUN
+        steps = ceil_div(runs, team)
+        kind = Loop.UNROLLED if isinstance(steps, int) and steps <= 8 else Loop.RAGGED
+        with builder.loop(Axis(steps, "i"), kind) as step:
+            place = step * team + self.thread % team
             with builder.when(below(place, runs)):
                 start = self._define("j", runs, place) * RUN
-                inputs = self._values(
-                    reduction.inputs, (self._frame(row, ZERO, start + i, own) for i in range(RUN))
-                )
+                frames = (self._frame(row, ZERO, start + i, own) for i in range(RUN))
+                inputs = self._values(reduction.inputs, frames)
                 builder.evaluate(itertools.chain(*inputs), {})
                 builder.emit(Accumulate(state, 0, tuple(map(self._collected, inputs))))
 
@@ -216,14 +221,17 @@ class ProductLowering:
         ]
         # All of a batch's weights are asked for before any is used.
         copied = [[self._copied(values) for values in weights] for weights in steps]
-        computed = (v for weights, done in zip(steps, copied) for v, array in zip(weights, done) if not array)
+        unpacked = [
+            [(v, 1) if array else _in_words(v) for v, array in zip(*step)] for step in zip(steps, copied)
+        ]
+        computed = (v for step in zip(unpacked, copied) for (v, _), array in zip(*step) if not array)
         loads = (e for e in walk(itertools.chain(*computed)) if isinstance(e, Load) and not e.operands)
         builder.evaluate(loads, {})
-        constants = self.halves, layout.columns, layout.run // RUN
-        for (start, left), weights, done in zip(runs, steps, copied):
+        for (start, left), weights, done in zip(runs, unpacked, copied):
             values = self._values(lefts, (self._frame(row, ZERO, start + i) for row in rows for i in inner))
             fragments = {e: self._copied(v) or self._packed(v) for e, v in zip(lefts, values)}
-            for product, total, own, array in zip(products, sums, weights, done):
+            for product, total, (own, apart), array in zip(products, sums, weights, done):
+                constants = self.halves, layout.columns, layout.run // RUN, apart
                 arrays = total, fragments[product.inputs[0]], array or self._packed(own)
                 operands: tuple[Load | Index, ...] = (*map(element, arrays), left)
                 builder.emit(Collective("multiply", "product.cuh", constants, operands, has_barrier=False))
@@ -240,9 +248,11 @@ class ProductLowering:
         return array
 
     def _packed(self, values: list[Expr]) -> Array:
-        array = self.builder.registers("fragments", values[0].dtype, len(values), width=RUN)
-        for n in range(0, len(values), RUN):
-            wide = list(map(unrounded, values[n : n + RUN]))
+        """Fragments of floats, or of words."""
+        width = VECTOR_BYTES // values[0].dtype.itemsize
+        array = self.builder.registers("fragments", values[0].dtype, len(values), width=width)
+        for n in range(0, len(values), width):
+            wide = list(map(unrounded, values[n : n + width]))
             self.builder.evaluate(wide, {})
             self.builder.emit(StoreVector(element(array, ZERO + n), self._collected(wide)))
         return array
@@ -275,6 +285,17 @@ class ProductLowering:
                 stores = [frame.store(store) for store in self.nest.stores]
                 builder.evaluate((root for store in stores for root in store.roots), {})
                 builder.emit(*stores)
+
+
+def _in_words(weights: list[Expr]) -> tuple[list[Expr], int]:
+    """The weights, two to a word if they can be made so, and how far apart in a run those two are.
+
+    With 16 bits between them in memory, one shift and one mask take both out of it.
+    """
+    packed = (e for e in walk(weights[:RUN]) if isinstance(e, Load) and not e.dtype.is_floating_point)
+    apart = {4: 4, 8: 2}.get(sum(e.dtype.itemsize for e in packed), 1)
+    words = [as_word(weights[n], weights[n + apart]) for n in range(len(weights)) if n // apart % 2 == 0]
+    return (list(filter(None, words)), apart) if all(words) else (weights, 1)
 
 
 def _sum(terms: Sequence[Expr]) -> Expr:

@@ -141,7 +141,8 @@ class Items:
         exprs = walk(phase.roots, lambda e: e in known or is_result(e) or not geometry.work.is_swept(e))
         fresh = [e for e in exprs if e not in known and geometry.work.is_swept(e)]
         loads = [e for e in fresh if e in geometry.nest.large and e not in geometry.work.late]
-        if geometry.nest.is_unrolled:  # A tile has loads enough, and they must stay where they can be joined.
+        if geometry.nest.is_unrolled and not geometry.nest.row_ops:
+            # A tile has loads enough, and they must stay where they can be joined.
             loads = []
         row_ops = [RowStage(tile, e, self._batch(tile)) for e in fresh if isinstance(e, RowOp)]
         saved = {e: self.slots[e] for e in fresh if e in self.slots}

@@ -74,7 +74,7 @@ class Geometry:
     def __init__(self, nest: Nest, schedule: Schedule, options: CompilerOptions) -> None:
         self.nest, self.schedule, self.options = nest, schedule, options
         self._check_schedule()
-        self.product = product_layout(nest, schedule) if nest.products else None
+        self.product = product_layout(nest, schedule, options.target) if nest.products else None
         self.order = None if self.product else fixed_order(nest, options)
         self.run = self.order.items_in_a_run(schedule) if self.order else 1
         """So many neighbouring positions of the swept dimension are items of one thread."""

@@ -11,6 +11,7 @@ from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest, memory_order
 from fusionfe.ir.products import MOST_ROWS, RUN
 from fusionfe.ir.sizes import exact_quotient
+from fusionfe.target import Target
 
 GROUPS, QUAD = 8, 4
 """A warp's lanes are eight groups of four. A group has a row and some columns, and shares their length."""
@@ -53,7 +54,7 @@ class ProductLayout:
         return GROUPS * self.columns
 
 
-def product_layout(nest: Nest, schedule: Schedule) -> ProductLayout:
+def product_layout(nest: Nest, schedule: Schedule, target: Target) -> ProductLayout:
     rows, columns, depth = map(set, product_axes(nest))
     products = nest.products
     before = walk(p.inputs[0] for p in products)
@@ -91,4 +92,9 @@ def product_layout(nest: Nest, schedule: Schedule) -> ProductLayout:
         raise Infeasible("runs do not divide the contraction")
     if layout.batch * layout.run * layout.columns * len(products) > 512:
         raise Infeasible("a register tile is too large")
+    if (
+        4 * layout.warps * MOST_ROWS * (layout.tile * len(products) + 8 * len(statistics))
+        > target.shared_per_block
+    ):
+        raise Infeasible("it needs more shared memory than a block can have")
     return layout

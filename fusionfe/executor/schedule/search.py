@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusionfe.executor.schedule.geometry import Geometry
-from fusionfe.executor.schedule.heuristics import check_window, prepared, schedules, tiled
+from fusionfe.executor.schedule.heuristics import check_window, pair_bytes, prepared, schedules, tiled
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.ir.nest import Access, Nest, Store, points, traffic
 from fusionfe.ir.sizes import value_of
@@ -98,4 +98,5 @@ def cost(nest: Nest, options: CompilerOptions) -> int:
                 partials += 2 * value_of(combine.blocks) * results * combine.state_bytes
     # Partial results stay in L2 if they are few. Where they rival the operands, they count.
     moved = nest.nbytes + (partials if 4 * partials > nest.nbytes > options.launch_bytes else 0)
+    moved += pair_bytes(prepared(nest), options) if nest.reductions and not nest.large else 0
     return launches * options.launch_bytes + moved + (_SCATTER_PENALTY - 1) * scattered

@@ -22,6 +22,7 @@ _MOST_SHARED_INSTRUCTIONS = 60
 _MOST_SHARED_VIEWS = 4
 _MOST_INSTRUCTIONS = 500
 _MOST_READS = 24
+_PAIRED = 16  # uses of each element
 _MOST_DIVISIONS = 3  # Each reshape that divides repeats the whole index so far for each of its dims.
 
 
@@ -68,6 +69,7 @@ class _Demand:
     is_piece: bool = False  # of a cat
     is_quantised: bool = False  # It is scaled and cast to an 8-bit float, by work that passes over it once.
     is_element_wise: bool = True  # All its users take it as it comes, so they can share a convolution's tile.
+    is_paired: bool = False  # It is an operand of a sum over all pairs, which is bound by arithmetic.
     is_rows: bool = False  # of a product, all of whose blocks read them
 
 
@@ -77,11 +79,20 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
         demands[root].users += 1
         demands[root].passes += 1
         demands[root].is_element_wise = False
+    largest: dict[Node, int] = {}  # the most elements of a tensor that it is computed from
+    for node in nodes:
+        is_inlined = isinstance(node, Map | Reindex | Formula)
+        largest[node] = (
+            max(map(largest.__getitem__, node.operands), default=0) if is_inlined else _numel(node)
+        )
     for node in reversed(nodes):
         is_free = _is_free(node)
         own = demands[node] if is_free else _Demand(1, 1)
         if isinstance(node, Segments) and len(node.terms) == 1:
             own = _Demand(0, 0)  # It takes what lies in the gaps of another's ranges, if there is another.
+        is_paired = demands[node].is_paired and isinstance(node, Map | Reindex)
+        if isinstance(node, Reduce):
+            is_paired = _numel(node.inputs[0]) >= _PAIRED * largest[node.inputs[0]] > 0
         # A gather whose source is also its index needs that at two places.
         for operand in node.operands if isinstance(node, Reindex) else dict.fromkeys(node.operands):
             demand, growth = demands[operand], 1.0
@@ -95,6 +106,7 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
             )
             is_view = isinstance(node, Reindex) and len(node.operands) == 1 and growth <= 1
             demand.is_element_wise &= (isinstance(node, Map) or is_view) and own.is_element_wise
+            demand.is_paired |= is_paired
             demand.users += own.users
             demand.passes += own.passes * min(growth, 1)
             if is_free:
@@ -126,6 +138,8 @@ def _is_worth_storing(
     if _is_free(node):
         return False
     if demand.is_rows or (cost.taps > 1 and (demand.users > 1 or not demand.is_element_wise)):
+        return True
+    if demand.is_paired and demand.repeats >= _PAIRED and work >= 4 and cost.reads:
         return True
     if demand.is_piece and len(cost.reads) > _MOST_READS // 2:
         return True  # Or the whole of a long cat would be stored again for every few pieces.

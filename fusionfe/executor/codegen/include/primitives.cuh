@@ -13,6 +13,8 @@
 DEV u64 mul_wide(u32 a, u32 b) { u64 r; asm("mul.wide.u32 %0, %1, %2;" : "=l"(r) : "r"(a), "r"(b)); return r; }
 DEV u32 mul_high(u32 a, u32 b) { return __umulhi(a, b); }
 DEV u64 mul_high(u64 a, u64 b) { return __umul64hi(a, b); }
+// (x & mask) ^ bits. Given two constants, the compiler would make two instructions of it.
+DEV u32 and_xor(u32 x, u32 mask, u32 bits) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(bits)); return x; }
 // The low word of hi:lo >> bits % 32.
 DEV u32 funnel_shift_right(u32 lo, u32 hi, u32 bits) { return __funnelshift_r(lo, hi, bits); }
 
@@ -237,6 +239,13 @@ template <bool IS_BF16> DEV void mma_16x8x16(float* sums, const u32 (&a)[4], con
   else MMA("f16");
 }
 #undef MMA
+
+// a * b + c for each of the two 16-bit floats in a word, rounded once. From sm_80 on.
+template <bool IS_BF16> DEV u32 fma_words(u32 a, u32 b, u32 c) {
+  if constexpr (IS_BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
 
 // Hides a value from the optimiser, at no cost.
 DEV void opaque(u32& x) { asm volatile("" : "+r"(x)); }

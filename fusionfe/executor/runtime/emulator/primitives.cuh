@@ -27,6 +27,7 @@ DEV void __syncthreads() { emulator::machine->sync_block(); }
 DEV u64 mul_wide(u32 a, u32 b) { return u64(a) * b; }
 DEV u32 mul_high(u32 a, u32 b) { return u32(mul_wide(a, b) >> 32); }
 DEV u64 mul_high(u64 a, u64 b) { return u64((unsigned __int128)a * b >> 64); }
+DEV u32 and_xor(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; }
 DEV u32 funnel_shift_right(u32 lo, u32 hi, u32 bits) { return u32((u64(hi) << 32 | lo) >> bits % 32); }
 
 // The instructions count -0 as less than +0.
@@ -137,6 +138,16 @@ template <bool IS_BF16> DEV void mma_16x8x16(float* sums, const u32 (&a)[4], con
       added[n / 2] += double(emulator::widen<IS_BF16>(rows[n / 4], n % 2)) * emulator::widen<IS_BF16>(columns[n / 2 % 2], n % 2);
   }
   for (int n = 0; n < 4; n++) sums[n] = float(sums[n] + added[n]);
+}
+
+template <int EXPONENT, int MANTISSA, u32 LIMIT> DEV u32 narrow_bits(float x);  // in vector.cuh
+template <bool IS_BF16> DEV u32 fma_words(u32 a, u32 b, u32 c) {
+  u32 result = 0;
+  for (int i = 0; i < 2; i++) {
+    const float x = emulator::widen<IS_BF16>(a, i) * emulator::widen<IS_BF16>(b, i) + emulator::widen<IS_BF16>(c, i);
+    result |= (IS_BF16 ? narrow_bits<8, 7, 0x7f80>(x) : narrow_bits<5, 10, 0x7c00>(x)) << 16 * i;
+  }
+  return result;
 }
 
 DEV void opaque(u32&) {}

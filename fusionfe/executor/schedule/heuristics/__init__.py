@@ -14,10 +14,10 @@ from fusionfe.executor.schedule.heuristics.columns import as_columns, persistent
 from fusionfe.executor.schedule.heuristics.elementwise import elementwise, folds
 from fusionfe.executor.schedule.heuristics.invariant import in_fixed_order
 from fusionfe.executor.schedule.heuristics.matrix import Matrix
-from fusionfe.executor.schedule.heuristics.pairs import pair_tile, pairs
+from fusionfe.executor.schedule.heuristics.pairs import pair_bytes, pair_tile, pairs
 from fusionfe.executor.schedule.heuristics.products import products
 from fusionfe.executor.schedule.heuristics.quantising import quantising
-from fusionfe.executor.schedule.heuristics.row_ops import row_ops
+from fusionfe.executor.schedule.heuristics.row_ops import row_ops, short_scan_tile
 from fusionfe.executor.schedule.heuristics.rows import persistent_rows, rows_and_columns, streaming_rows
 from fusionfe.executor.schedule.heuristics.transposes import (
     transposed_rows,
@@ -33,7 +33,7 @@ from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest
 from fusionfe.options import CompilerOptions
 
-__all__ = ["check_window", "prepared", "rows_of", "schedules", "tiled"]
+__all__ = ["check_window", "pair_bytes", "prepared", "rows_of", "schedules", "tiled"]
 
 _DIFFERENT_AXES = "they reduce over different axes"
 
@@ -50,6 +50,8 @@ def prepared(nest: Nest) -> Nest:
 
 def tiled(nest: Nest, options: CompilerOptions) -> Nest:
     """Unrolled, where neighbouring points have much in common."""
+    if nest.row_ops:
+        return short_scan_tile(nest, options) or nest
     return (window_tile(nest) if nest.taps else pair_tile(nest, options)) or nest
 
 
@@ -81,7 +83,7 @@ def rows_of(nest: Nest) -> Matrix:
 
 def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     """The last of them needs nothing of the device, unless the nest reduces over different axes."""
-    if nest.is_unrolled:
+    if nest.is_unrolled and not nest.row_ops:
         yield from (windows if nest.taps else pairs)(nest, options)
         return
     if nest.products:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fusionfe.executor.schedule.geometry import Geometry, bucket, usable_peel
 from fusionfe.executor.schedule.heuristics.matrix import Matrix, team_of
-from fusionfe.executor.schedule.schedule import ALL, Schedule
+from fusionfe.executor.schedule.schedule import ALL, Infeasible, Schedule
 from fusionfe.executor.schedule.space import length
 from fusionfe.executor.schedule.work import Work, narrowest_dtype
 from fusionfe.ir.layout import VECTOR_BYTES
@@ -43,9 +43,22 @@ def filled(schedule: Schedule) -> Schedule:
     return replace(schedule, blocks_per_sm=clamp(THREADS_PER_SM // team_of(schedule.threads), 1, 8))
 
 
+def or_else(nest: Nest, options: CompilerOptions, schedule: Schedule, last: Schedule) -> Iterator[Schedule]:
+    """`last` is so slow that it must never be preferred for spilling less, and only serves small devices."""
+    try:
+        Geometry(nest, schedule, options)
+    except Infeasible:
+        schedule = last
+    yield schedule
+
+
 def widest_vector(nest: Nest) -> int:
     """16 bytes, and at most 8 elements, of the widest dtype that carries a fair share of the traffic."""
     accesses = nest.large or nest.accesses
+    # A wider one is two atomics, each on half of every sector. 1M rows of 16 take 42 on an H200, and 57 so.
+    atomics = [store.buffer.dtype.itemsize for store in nest.stores if store.is_atomic and store in accesses]
+    if atomics:
+        return VECTOR_BYTES // max(atomics)
     total = sum(map(traffic, accesses))
     shares: dict[int, int] = {}
     for access in accesses:

@@ -5,11 +5,12 @@ Such work is bound by instructions and by L1, so the tile is chosen by an estima
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 
-from fusionfe.executor.schedule.heuristics.common import capped, clamp, power_below
+from fusionfe.executor.schedule.heuristics.common import capped, clamp, or_else, power_below
 from fusionfe.executor.schedule.heuristics.matrix import Matrix, power_above
 from fusionfe.executor.schedule.schedule import WARP, Schedule
 from fusionfe.executor.schedule.space import length
@@ -27,20 +28,21 @@ _LONGEST_UNROLLED = 32
 _MOST_SUMS = 32
 _MOST_HELD = 72  # values that stay in registers through the loop: sums, and operands that do not move with it
 _MOST_EXPRESSIONS = 1200
+_CLOCK = 1.7e9
+_UNTILED_LOAD = 4  # cycles, where nothing has chosen the order for it
 _LINE = 128  # bytes that L1 serves in a cycle, in which an SM issues four instructions
+
+
+def _is_short(nest: Nest, options: CompilerOptions) -> bool:
+    """It takes less time than its launch."""
+    return 4 * points(nest.axes) * max(nest.instructions, 2) < options.launch_bytes
 
 
 def _is_all_pairs(nest: Nest, options: CompilerOptions) -> bool:
     if options.batch_invariant:  # Tiles change the order of a sum.
         return False
     overs = {reduction.over for reduction in nest.reductions}
-    if (
-        len(overs) != 1
-        or nest.row_ops
-        or nest.folds
-        or nest.products
-        or 8 * points(nest.axes) < options.launch_bytes
-    ):
+    if len(overs) != 1 or nest.row_ops or nest.folds or nest.products or _is_short(nest, options):
         return False
     (over,), kept = overs, set(nest.axes).difference(*overs)
     swept = [load for load in nest.loads if not over.isdisjoint(load.axes)]
@@ -133,8 +135,9 @@ def _factors(axis: Axis, is_reduced: bool) -> list[int]:
     return [1, *(n for n in (2, 4, 8) if n < extent), *[extent] * (1 < extent <= 8)]
 
 
-def pair_tile(nest: Nest, options: CompilerOptions) -> Nest | None:
-    """The unrolled nest, whose last axis is the one for a warp's lanes."""
+@functools.lru_cache(maxsize=64)
+def _best(nest: Nest, options: CompilerOptions) -> tuple[float, dict[Axis, int], Axis] | None:
+    """The cycles, the factors of the tile, and the axis for a warp's lanes."""
     if not _is_all_pairs(nest, options):
         return None
     over, estimate = nest.reductions[0].over, _Estimate(nest, options)
@@ -145,11 +148,25 @@ def pair_tile(nest: Nest, options: CompilerOptions) -> Nest | None:
     tiles = [dict(zip(axes, tile)) for tile in itertools.product(*(_factors(a, a in over) for a in axes))]
     leads = dict.fromkeys([*contiguous, *axes, *[axis for axis in nest.order if axis in over][-1:]])
     choices = [(t, lead) for t in tiles for lead in leads if 2 * t.get(lead, 1) <= value_of(lead.extent)]
-    best = min(choices, key=lambda choice: estimate.cycles(*choice), default=None)
-    if best is None or math.isinf(estimate.cycles(*best)):
+    best = min(((estimate.cycles(*c), *c) for c in choices), key=lambda found: found[0], default=None)
+    return best if best and math.isfinite(best[0]) else None
+
+
+def pair_tile(nest: Nest, options: CompilerOptions) -> Nest | None:
+    """The unrolled nest, whose last axis is the one for a warp's lanes."""
+    if not (best := _best(nest, options)):
         return None
-    factors, lead = best
+    _, factors, lead = best
     return unrolled(nest, factors, [*(axis for axis in nest.order if axis is not lead), lead])
+
+
+def pair_bytes(nest: Nest, options: CompilerOptions) -> int:
+    """The time for arithmetic and L1, in bytes that memory moves meanwhile. Other work waits for memory."""
+    if nest.large or nest.products or _is_short(nest, options):
+        return 0
+    best = _best(nest, options)
+    singly = points(nest.axes) / WARP * (nest.instructions / 4 + _UNTILED_LOAD * len(nest.loads))
+    return int((best[0] if best else singly) / options.target.sms / _CLOCK * options.target.bandwidth)
 
 
 def pairs(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
@@ -169,5 +186,5 @@ def pairs(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
         threads = clamp(sharing, min(power_above(capped(nest.axes[-1].extent, WARP)), WARP), 256)
         width = max(128 // threads, 1)
     schedule = matrix.reducing(1, threads, width, batch=2, blocks_per_sm=max(512 // (threads * width), 1))
-    yield schedule.split(clamp(sharing // (2 * threads), 1, 32))
-    yield matrix.reducing(1, 1, WARP, batch=1)
+    schedule = schedule.split(clamp(sharing // (2 * threads), 1, 32))
+    yield from or_else(nest, options, schedule, matrix.reducing(1, 1, WARP, batch=1))

@@ -21,10 +21,26 @@ from fusionfe.executor.schedule.schedule import ALL, WARP, Infeasible, Schedule,
 from fusionfe.ir.expr import Ranking
 from fusionfe.ir.layout import VECTOR_BYTES
 from fusionfe.ir.nest import Nest
+from fusionfe.ir.sizes import value_of
 from fusionfe.ir.sorts import FEW, largest_cluster, longest_in_block
+from fusionfe.ir.unrolling import unrolled
 from fusionfe.options import CompilerOptions
 
 _STATE_BYTES = 128  # of a thread's elements
+
+
+def short_scan_tile(nest: Nest, options: CompilerOptions) -> Nest | None:
+    """Rows that fill no vector have a thread for each element, which takes four rows to keep loads in flight.
+
+    With a thread for each row, 2M rows of 7 take 76 on an H200, and 65 with four rows to a thread.
+    """
+    along, size = nest.row_ops[0].along, nest.order[-1].extent
+    are_scans = not any(isinstance(op.how, Ranking) or op.along != nest.order[-1:] for op in nest.row_ops)
+    if not are_scans or len(nest.axes) < 2 or nest.reductions or nest.folds or options.batch_invariant:
+        return None
+    is_short = isinstance(size, int) and 2 < size < 16 and size % 4 and nest.nbytes >= options.launch_bytes
+    rows = max((axis for axis in nest.axes if axis not in along), key=lambda axis: value_of(axis.extent))
+    return unrolled(nest, {rows: 4}, nest.order, is_spread=True) if is_short else None
 
 
 def row_ops(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
@@ -34,6 +50,9 @@ def row_ops(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     if rankings := [op.how for op in nest.row_ops if isinstance(op.how, Ranking)]:
         yield from _sorted_rows(rows, max(map(kept_keys, rankings)), options)
         return
+    if nest.is_unrolled:
+        threads = power_above(int(rows.elements))
+        yield filled(rows.reducing(1, threads, 256 // threads, 1, _staging(True)))
     most = max(power_below(_STATE_BYTES // sum(map(state_bytes, nest.row_ops))), 2)
     # A few elements that fill no vector are best left to one thread.
     is_tiny = kept and rows.elements < 16 and rows.space.aligned_vector(4) < 4
@@ -113,12 +132,14 @@ def _scanned_columns(matrix: Matrix, most: int, options: CompilerOptions) -> Ite
         # A thread for each column needs no exchange. But small operands are not loaded ahead, and it would
         # wait for each in turn.
         yield matrix.reducing(vector, 1, 128, min(batch, length), _staging(length <= batch), blocks_per_sm=4)
-    wish = clamp(power_below(vectors / (1.5 * sms)), max(16 // vector, 4), WARP)
+    # With only stores, more and narrower blocks: segment sums take 67 so on an H200, and 87 otherwise.
+    only_stores = not matrix.nest.large_loads
+    wish = clamp(power_below(vectors / (1.5 * sms)), max(16 // vector, 4), 16 if only_stores else WARP)
     width = stripe(matrix, vector, wish)
     threads = clamp(
         power_above(length / batch),
         max(WARP // width, 1),
-        max((512 if vectors <= sms * width else 256) // width, 1),
+        max((512 if vectors <= sms * width else 128 if only_stores else 256) // width, 1),
     )
     rounds = -(-length // (threads * batch))
     if _is_starved(matrix, -(-vectors // width), rounds, options):

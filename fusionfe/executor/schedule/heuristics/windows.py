@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from fusionfe.executor.schedule.heuristics.common import capped, clamp, power_below, stripe
+from fusionfe.executor.schedule.heuristics.common import capped, clamp, or_else, power_below, stripe
 from fusionfe.executor.schedule.heuristics.matrix import Matrix, power_above
 from fusionfe.executor.schedule.schedule import WARP, Infeasible, Schedule
 from fusionfe.executor.schedule.space import length
@@ -17,6 +17,7 @@ from fusionfe.ir.sizes import Size, exact_quotient
 from fusionfe.ir.unrolling import can_unroll, unrolled
 from fusionfe.options import CompilerOptions
 
+_MANY_TAPS = 25  # With more, the weights or their sums take most of the registers.
 _FEW_TAPS = 9  # With so few, memory is the limit, and with more, arithmetic.
 
 
@@ -46,6 +47,8 @@ def check_window(nest: Nest) -> None:
         stores_pixels = any(not over.isdisjoint(store.axes) for store in nest.stores)
         if len(work_of(nest, over, ()).sweeps) > 1 or (is_gradient and stores_pixels):
             raise Infeasible("a convolution cannot wait in registers for a second sweep")
+        if len(nest.taps) > _MANY_TAPS:
+            raise Infeasible("a large window leaves no registers for a sum")
         if not is_gradient and not over.issuperset(_pixel_axes(nest)):
             raise Infeasible("a convolution takes only element-wise work, and one sum over its pixels")
 
@@ -76,37 +79,38 @@ def _pixel_axes(nest: Nest) -> list[Axis]:
 def _factor(nest: Nest, axis: Axis, wish: int, phase: int = 1) -> int:
     """About `wish`, and if possible a divisor."""
     extent: Size = axis.extent
-    near = sorted(range(max(wish // 2, 1), wish + wish // 4 + 1), key=lambda n: (n != wish, -n))
+    near = sorted(range(max(wish // 2, 2), wish + wish // 4 + 1), key=lambda n: (n != wish, -n))
     whole = (n for n in near if n % phase == 0 and exact_quotient(extent, n) is not None)
-    found = next(whole, 1 if wish == 1 else 0) or math.lcm(min(wish, capped(extent, wish)), phase)
+    found = next(whole, 0) or math.lcm(min(wish, capped(extent, wish)), phase)
     return found if can_unroll(nest, axis, found) else 1
 
 
 def _is_channels_last(nest: Nest) -> bool:
-    fastest = next((axis for axis in reversed(nest.order) if axis not in _tap_axes(nest)), None)
-    weights = nest.taps[0].inputs[1].axes
-    return bool(
-        fastest
-        and (all(fastest not in r.over for r in nest.reductions) if _tap_axes(nest) else fastest in weights)
+    taps = _tap_axes(nest)
+    channels = (
+        nest.taps[0].axes.difference(*(r.over for r in nest.reductions))
+        if taps
+        else nest.taps[0].inputs[1].axes
     )
+    return channels.issuperset([axis for axis in nest.order if axis not in taps][-1:])
 
 
-def _tile(taps: int, is_channels_last: bool, is_gradient: bool, is_strided: bool) -> tuple[int, int]:
-    """Rows and columns of pixels."""
-    if not is_channels_last:
+def _tile(taps: int, is_channels_last: bool, is_strided: bool) -> tuple[int, int]:
+    """Rows and columns of pixels. Times are on an H200."""
+    if not is_channels_last:  # 3x3 on 64x128x56x56: 29 so, and 34 with one row.
         return 2 if taps > _FEW_TAPS or is_strided else 4, 8
-    if taps <= _FEW_TAPS:
-        return (2, 2) if is_strided else (2, 4)
-    return (1, 7) if is_gradient else (2, 4) if is_strided else (2, 7)
+    if taps <= _FEW_TAPS:  # 3x3 on 128x144x56x56: 66 so, and 77 with twice the channels and half the rows.
+        return 4, 4
+    # Both gradients of 5x5 on 128x240x28x28: 136 so, and 144 the other way round.
+    return (4, 2) if is_strided else (7, 2) if taps <= _MANY_TAPS else (2, 7)
 
 
 def _lanes(nest: Nest) -> int:
     """Of an unrolled nest: the channels that a thread takes together, if they lie side by side."""
-    first = _shifted(nest)[0]
-    if any(stride(load, nest.order[-1]) != 1 for load in _shifted(nest)):
+    loads = _shifted(nest)
+    if any(stride(load, nest.order[-1]) != 1 for load in loads) or len(nest.reductions) > _MANY_TAPS:
         return 1
-    taps = len(nest.reductions) if len(nest.reductions) > 4 else len({tap.inputs[1] for tap in nest.taps})
-    return (8 if taps <= _FEW_TAPS else 4) // first.dtype.itemsize
+    return 2 if loads[0].dtype.itemsize == 2 or len(nest.taps) <= 16 * _FEW_TAPS else 1
 
 
 def window_tile(nest: Nest) -> Nest | None:
@@ -116,14 +120,14 @@ def window_tile(nest: Nest) -> Nest | None:
         return None
     factors = {axis: int(axis.extent) for axis in _tap_axes(nest)}
     taps, phases, loads = math.prod(factors.values()) * len(nest.taps), _phases(nest), _shifted(nest)
-    is_gradient, is_last = bool(factors), _is_channels_last(nest)
+    is_last = _is_channels_last(nest)
     inner = {axis: int(axis.extent) for axis, period in phases.items() if axis.extent == period}
     pixels = [axis for axis in _pixel_axes(nest) if axis not in inner]
     is_strided = bool(inner) or loads[0].buffer.nbytes > 1.9 * _result_bytes(nest, loads[0], factors)
-    wishes = _tile(taps, is_last, is_gradient, is_strided)
+    wishes = _tile(taps, is_last, is_strided)
     for axis, wish in zip(pixels[::-1], wishes[::-1]):
-        wish = max(wish // max(inner.values(), default=1), 1) if not is_last else wish
-        factors[axis] = _factor(nest, axis, wish * (1 + (len(pixels) == 1 and is_last)), phases.get(axis, 1))
+        wish = max(wish // max(inner.values(), default=1), 2) * (2 if len(pixels) == 1 else 1)
+        factors[axis] = _factor(nest, axis, wish, phases.get(axis, 1))
     return unrolled(nest, factors | inner, nest.order)
 
 
@@ -137,25 +141,23 @@ def windows(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     if not nest.reductions:
         matrix = Matrix(nest, (), nest.order)
         vector = matrix.space.aligned_vector(lanes)
-        per_sm = 3 if len(nest.taps) * vector > 1000 else 4
+        per_sm = clamp(2400 // (len(nest.taps) * vector), 2, 4)  # Larger tiles would spill.
         yield matrix.pointwise(vector, 128, 1, 1, batch=1, blocks_per_sm=per_sm)
-        yield matrix.pointwise(1, 128, 1, 1, batch=1)
         return
     over = nest.reductions[0].over
     kept, swept = (tuple(axis for axis in nest.order if (axis in over) == side) for side in (False, True))
     matrix = Matrix(nest, kept, swept, columns=nest.order[-1] not in over)
-    tiles, per_sm = capped(length(swept), 1 << 20), 2 if len(nest.reductions) > 32 else 3
+    tiles = capped(length(swept), 1 << 20)
     if matrix.columns:
         vector = matrix.space.aligned_vector(lanes)
-        width = stripe(matrix, vector, max(32 // vector, 8))
+        width = stripe(matrix, vector, 32 // vector)
         threads, groups = clamp(128 // width, 1, power_above(tiles)), capped(matrix.groups // vector, 1 << 20)
     else:
         vector, groups = 1, capped(matrix.groups, 1 << 20)
         threads = clamp(power_below(tiles / 4), min(power_above(tiles), 8), 128 if groups < 8 * sms else WARP)
         width = 128 // threads
-    schedule = matrix.reducing(vector, threads, width, batch=1, blocks_per_sm=per_sm)
+    schedule = matrix.reducing(vector, threads, width, batch=1, blocks_per_sm=3)
     # A weight's gradient comes in parts already, and its many sums would make blocks slow to meet.
     if len(nest.reductions) <= 4:
-        yield schedule.split(clamp(per_sm * sms // -(-groups // width), 1, max(tiles // threads, 1)))
-    yield schedule
-    yield matrix.reducing(1, 1, WARP, batch=1)
+        schedule = schedule.split(clamp(3 * sms // -(-groups // width), 1, max(tiles // threads, 1)))
+    yield from or_else(nest, options, schedule, matrix.reducing(1, 1, WARP, batch=1))
