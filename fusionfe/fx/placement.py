@@ -165,7 +165,7 @@ class Placement:
         if obstacle := _obstacle_to_library_call(node):
             return Place.OUTSIDE, reason or obstacle
         if name in _PRODUCTS | SCALED_PRODUCTS or "convolution" in name:
-            reason = "matrix products and convolutions are library calls"
+            reason = "products and convolutions are library calls, but for few rows and depthwise ones"
         return Place.LIBRARY, reason or _NO_RULE
 
     def _is_fusable_view(self, node: Node) -> bool:

@@ -84,10 +84,11 @@ def _sorted_rows(matrix: Matrix, kept: int, options: CompilerOptions) -> Iterato
         blocks *= 2
     for count in dict.fromkeys([clamp(blocks, needed, largest_cluster(options)), needed]):
         part = length // count
-        own = clamp(each, part // 512, part)
+        own = clamp(min(each, part // WARP) if count > 1 else each, part // 512, part)
         vector = matrix.space.aligned_vector(min(VECTOR_BYTES // keys.itemsize, 8, own))
         threads = part // own
-        schedule = matrix.reducing(vector, threads, max(128 // threads, 1), own // vector, _staging(True))
+        teams = max(128 // threads, 1) if count == 1 else 1
+        schedule = matrix.reducing(vector, threads, teams, own // vector, _staging(True))
         yield schedule.split(count, cluster=True)
 
 

@@ -35,6 +35,8 @@ def _tap_axes(nest: Nest) -> list[Axis]:
 
 def check_window(nest: Nest) -> None:
     """Raises unless a register tile can serve the nest."""
+    if not _shifted(nest):
+        raise Infeasible("the window lies wholly in the padding")
     overs = {reduction.over for reduction in nest.reductions}
     if nest.row_ops or nest.folds or nest.products or len(overs) > 1 or len(nest.taps) > MOST_TAPS:
         raise Infeasible("a convolution takes only element-wise work, and one sum over its pixels")
