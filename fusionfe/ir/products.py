@@ -40,7 +40,8 @@ def _is_expanded_by_ops(weights: Node) -> bool:
 
 def _pays(site: Site, rows: Node, weights: Node) -> bool:
     options, (count, depth) = site.scope.options, weights.shape
-    if count * depth * 64 < options.launch_bytes or count <= MOST_ROWS or depth == 0:
+    # By default 2^17 weights, and 256 along the contraction, with which a block's warps have work.
+    if min(count * depth * 2**6, depth * 2**15) < options.launch_bytes or count <= MOST_ROWS or depth == 0:
         return False
     if options.batch_invariant:  # A library would choose its order of sums by the number of rows.
         return product(rows.shape) != 0
@@ -51,7 +52,8 @@ def _pays(site: Site, rows: Node, weights: Node) -> bool:
     # A block takes 16 or 32 of the results' columns whole. Where they are few and long, cuBLAS splits them.
     is_across = isinstance(weights, Read) and value_of(weights.layout.strides[0]) == 1
     share = 32 if is_across else 16
-    return 2 * count >= share * options.target.sms or share * depth <= 1 << 16
+    filling = share * options.target.sms
+    return 10 * count >= 9 * filling or depth <= (8192 if 2 * count >= filling else (1 << 16) // share)
 
 
 def _product(site: Site, rows: Node, weights: Node, bias: Node | None = None) -> list[Node]:

@@ -43,7 +43,8 @@ def products(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
         while run * bits < 8 * VECTOR_BYTES and run < 32 and exact_quotient(length(depth), 2 * run):
             run *= 2
         # More columns share a read of the rows. Four gated layers with 16 rows: 263 so, and 308 with two.
-        has_many_rows = height > (GROUPS if bits > 4 else GROUPS // 2) and total >= 12 * sms
+        has_many_rows = height > (GROUPS if bits > 4 else GROUPS // 2)
+        has_many_rows = has_many_rows and total >= (12 if length(depth) <= 8192 else 30) * sms
         each = 4 if count <= 2 and (has_many_rows or (count == 2 and total >= 96 * sms)) else 2
     blocks = -(-total // (GROUPS * each))
 
