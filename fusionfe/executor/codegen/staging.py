@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
+import torch
+
 from fusionfe.executor.codegen.builder import below, element
 from fusionfe.executor.codegen.frame import Frame
 from fusionfe.executor.codegen.kernel_ir import Array, Copy, Define, Loop
@@ -22,7 +24,7 @@ from fusionfe.ir.index import ZERO, Axis, Index, at, flatten, unflatten
 from fusionfe.ir.layout import VECTOR_BYTES
 from fusionfe.ir.nest import Access, Store
 from fusionfe.ir.sizes import product
-from fusionfe.records.dtypes import INTEGER_OF_SIZE, is_narrow
+from fusionfe.records.dtypes import is_narrow
 
 Slots = dict[Expr, Load]
 """For a value of the nest: the element that holds it, in terms of the thread's variables."""
@@ -196,8 +198,8 @@ class Transpose:
             self._move(slot, target)
 
     def _move(self, source: Load, target: Load) -> None:
-        if is_narrow(source.dtype):  # As bits, it needs no conversion there and back.
-            source = Load(INTEGER_OF_SIZE[source.dtype.itemsize], source.buffer, source.offset, source.mask)
+        if is_narrow(source.dtype) and source.dtype.itemsize == 1:  # As bits, it needs no conversion.
+            source = Load(torch.uint8, source.buffer, source.offset, source.mask)
         self.tile.builder.evaluate([source], {})
         self.tile.builder.emit(Store(target.buffer, target.offset, source))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fusionfe.ir.expr import Load
+from fusionfe.ir.graph import CallerMemory
 from fusionfe.ir.index import ZERO, Axis, Index, at, unflatten
 from fusionfe.ir.layout import VECTOR_BYTES, Buffer
 from fusionfe.ir.nest import Access, Nest, Store, traffic
@@ -85,6 +86,10 @@ def window_of(access: Load, lane: Axis) -> tuple[Index, int] | None:
     is_dense = length * itemsize <= min(int(lane.extent), 4) * VECTOR_BYTES and length <= 8 * int(lane.extent)
     if not is_dense or skipped + high >= length or not _is_aligned(access.buffer, first, length):
         return None
+    if not isinstance(access.buffer, CallerMemory) and not same(
+        layout.span, layout.without_expansion().numel
+    ):
+        return None  # Its gaps have never been written.
     return (first, length) if first.bounds[0] >= 0 and first.bounds[1] + length <= layout.span else None
 
 
@@ -134,8 +139,8 @@ class Space:
         return self.flat(access.offset).substitute({axis: position}), lane
 
     def has_window(self, load: Access, vector: int, dim: int = -1) -> bool:
-        """For vectors that divide the dimension."""
-        if isinstance(load, Store) or load.operands or dim != -1:
+        """For vectors that divide the dimension. Masked loads do better in the batches of scattered ones."""
+        if isinstance(load, Store) or load.operands or load.mask or dim != -1:
             return False
         offset, lane = self._by_lane(load, vector, dim)
         return window_of(Load(load.dtype, load.buffer, offset, ()), lane) is not None
