@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusionfe import torch_private
 from fusionfe.backend.passes import recomputation
+from fusionfe.backend.passes.channels_last import use_channels_last
 from fusionfe.backend.passes.logits import chunk_logits
 from fusionfe.backend.passes.masks import drop_plain_masks
 from fusionfe.backend.passes.rewrites import CASTS, speed_up, widen_in_product
@@ -50,6 +51,7 @@ def rewrite_for_inference(graph: Graph, freedoms: Freedoms) -> None:
     speed_up(graph)
     if freedoms.by_batch:
         chunk_logits(graph)
+        use_channels_last(graph)
         if freedoms.may_wait:
             drop_plain_masks(graph)
 
@@ -116,6 +118,8 @@ def partition(
         halves = Halves(joint, inputs, num_fwd_outputs, **options)
     recomputation.restore_norms(halves.forward.graph)
     keep_draws(halves, can_seed)
+    if by_batch:
+        use_channels_last(halves.forward.graph, halves.backward.graph, num_fwd_outputs)
     if by_batch and freedoms.may_wait:
         drop_plain_masks(halves.forward.graph, halves.backward.graph, halves.save)
     halves.save_old_values({node.name for node in written})
