@@ -1080,6 +1080,13 @@ def telling_partitioner(
         yield
 
 
+def has_memory_budget() -> bool:
+    """Whether the user has asked the partitioner to trade time for memory."""
+    from torch._functorch import config
+
+    return config.activation_memory_budget < 1
+
+
 def min_cut_partition(joint: Any, inputs: Any, **options: Any) -> Any:
     """Without torch's CSE, which merges some random ops, and saving bases instead of their views."""
     from torch._functorch import config

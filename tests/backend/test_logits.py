@@ -15,7 +15,7 @@ BATCH, LENGTH, WIDTH, CLASSES = 5, 14, 4, 67
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(torch_private, "may_cache_trace", lambda: False)  # Its key does not know of these.
-    for name in ("_LEAST_SAVING", "_LEAST_SAVING_FOR_A_FOURTH_PRODUCT"):
+    for name in ("_LEAST_SAVING", "_SAVING_WORTH_CHUNKS", "_SAVING_WORTH_A_FOURTH_PRODUCT"):
         monkeypatch.setattr(logits, name, -(10**9))
     monkeypatch.setattr(loop, "_FEWEST_ROWS", 16)
     monkeypatch.setattr(loop, "_FEWEST_ELEMENTS", 1)
@@ -84,6 +84,38 @@ def test_losses(device, compiled, check, graphs, name):
 
     check(scaled(compiled(fn)), scaled(fn), lambda: make(device))
     assert products(graphs) == expected
+
+
+@without_emulator
+@pytest.mark.parametrize("name", ["mean", "each_row"])
+@pytest.mark.parametrize("budget", [1.0, 0.5, 0.01, 0.0])
+def test_a_small_saving_is_taken_only_under_a_memory_budget(
+    device, compiled, check, graphs, monkeypatch, name, budget
+):
+    monkeypatch.setattr(logits, "_SAVING_WORTH_CHUNKS", 1 << 30)
+    monkeypatch.setattr(logits, "_SAVING_WORTH_A_FOURTH_PRODUCT", 1 << 30)
+
+    def fn(x, w, bias, y):
+        wide = w.repeat(20, 1) / 30  # Its product takes far more memory than the logits.
+        hidden = F.layer_norm((x @ wide.T).sin() @ wide, [WIDTH])
+        return LOSSES[name][0](F.linear(hidden, w, bias), y)
+
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        check(with_grads(compiled(fn)), with_grads(fn), lambda: make(device), tol=1e-3)
+    assert (products(graphs)[0] > 3) == (budget < 1)
+
+
+@without_emulator
+def test_classes_that_are_padded_for_cublas(device, compiled, graphs):
+    def fn(x, w, bias, y):
+        with torch.autocast(device, torch.bfloat16):
+            return F.cross_entropy(F.linear(x / 16, w, bias).float(), y)
+
+    args = [leaf(*shape, device=device) for shape in [(256, 256), (1031, 256), (1031,)]]
+    y = torch.randint(1031, [256], device=device)
+    for got, want in zip(with_grads(compiled(fn))(*args, y), with_grads(fn)(*args, y)):
+        assert (got - want).norm() < 5e-3 * want.norm()
+    assert products(graphs) == [48, 0] and "aten.constant_pad_nd" in graphs[0].fused
 
 
 @without_emulator

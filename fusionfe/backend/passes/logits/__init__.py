@@ -13,17 +13,20 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fusionfe import torch_private
 from fusionfe.backend.passes.logits import linearity, rows
 from fusionfe.backend.passes.logits.loop import Loop, plan_loop
 from fusionfe.fx import costs
 from fusionfe.fx.editing import Before, calls, reachable
-from fusionfe.fx.traced import is_random, is_static, traced
+from fusionfe.fx.traced import is_random, is_static, tensors_in, traced
 
 aten = torch.ops.aten
+# On an H100, chunks add 4% to the time of a layer of 8192 x 2048 x 128256. A fourth product is 30% more.
 _LEAST_SAVING = 256 << 20  # bytes
-_LEAST_SAVING_FOR_A_FOURTH_PRODUCT = 4 << 30
+_SAVING_WORTH_CHUNKS = 1 << 30
+_SAVING_WORTH_A_FOURTH_PRODUCT = 4 << 30
 _LEAST_WIDENING = 4  # columns of the result for each of the left operand
 
 
@@ -72,17 +75,24 @@ def _chunk(product: Node) -> None:
     if factor is not None or touched.isdisjoint(backward):
         region = between(touched, factor) | scaled
         loops = [plan_loop(product, region, used_outside(region & later, region), factor)]
-        least = _LEAST_SAVING
+        worth = min(_SAVING_WORTH_CHUNKS, _footprint(graph, backward) // 8)
     else:
         first, second = between(touched - backward), between(touched & backward)
         results = used_outside(first, first | second), used_outside(second - first, second)
         loops = [plan_loop(product, *part, None) for part in zip((first, second), results)]
-        least = _LEAST_SAVING_FOR_A_FOURTH_PRODUCT
+        worth = _SAVING_WORTH_A_FOURTH_PRODUCT
+    least = _LEAST_SAVING if torch_private.has_memory_budget() else max(_LEAST_SAVING, worth)
     found = [loop for loop in loops if loop and loop.saving >= least and _can_place(loop)]
     if len(found) == len(loops):
         for loop in reversed(found):
             _insert(loop, factor, backward)
         graph.eliminate_dead_code()
+
+
+def _footprint(graph: Graph, backward: Collection[Node]) -> int:
+    """Roughly the bytes at the end of the forward: the inputs, and what its library calls have made."""
+    held = (x for x in graph.nodes if x not in backward and (x.op == "placeholder" or costs.flops(x)))
+    return sum(map(costs.distinct_bytes, tensors_in(list(map(traced, held)))))
 
 
 def _touched(product: Node, backward: Collection[Node]) -> set[Node] | None:
@@ -121,13 +131,15 @@ def _can_place(loop: Loop) -> bool:
     )
 
 
-def _insert(loop: Loop, factor: Node | None, backward: Collection[Node]) -> None:
+def _insert(loop: Loop, factor: Node | None, backward: set[Node]) -> None:
     position = _position(loop)
     for node in _late_operands(loop, position):
         position.prepend(node)
     edit = Before(position, like=loop.results[0])
     whole = edit.node(_in_chunks, tuple(loop.operands), loop.values())
     whole.meta["loop"] = loop
+    if backward and backward.isdisjoint(loop.operands):  # Under a memory budget it could be repeated.
+        whole.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for index, result in enumerate(loop.results):
         part = edit.node(operator.getitem, (whole, index), traced(whole)[index])
         users = [user for user in result.users if user not in loop.nodes]
