@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from dataclasses import replace
 
-from fusionfe.ir.expr import Expr, Op, Ordered, Reduced, rewrite
-from fusionfe.ir.index import Axis, at
+from fusionfe.ir.expr import Ordered
+from fusionfe.ir.index import Axis
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import Nest, points, stride
 from fusionfe.ir.sizes import exact_quotient, value_of
+from fusionfe.ir.unrolling import unrolled
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 _COUNTS = (2, 4, 8)
@@ -51,22 +52,4 @@ def unrolled_for(first: Nest, second: Nest, needed: Callable[[Buffer], bool]) ->
         or any(axis in r.over and not REDUCTION_KINDS[r.kind].combine for r in first.reductions)
     ):
         return first
-    outer = Axis(extent)
-    mappings = [{axis: at(outer) * count + k} for k in range(count)]
-    whole: dict[Expr, Expr] = {}  # for the reduction of every `count`th element, that of all
-
-    def completed(e: Expr) -> Expr:
-        return whole.get(e, e)
-
-    for reduction in (r for r in first.reductions if axis in r.over):
-        parts = [rewrite([reduction], mapping, completed)[reduction] for mapping in mappings]
-        combine, dtype = str(REDUCTION_KINDS[reduction.kind].combine), reduction.dtype
-        value = functools.reduce(
-            lambda a, b: Op(dtype, combine, (a, b)), (part.operands[0] for part in parts)
-        )
-        whole |= dict.fromkeys(
-            parts, Reduced(dtype, reduction.kind, (value,), reduction.over - {axis} | {outer})
-        )
-    axes = [outer if old is axis else old for old in first.axes]
-    stores = (store for mapping in mappings for store in first.rewritten(axes, mapping, completed).stores)
-    return Nest(tuple(axes), tuple(dict.fromkeys(stores)))
+    return replace(unrolled(first, {axis: count}), is_unrolled=False)  # It is scheduled as any other.
