@@ -113,8 +113,10 @@ def test_classes_that_are_padded_for_cublas(device, compiled, graphs):
 
     args = [leaf(*shape, device=device) for shape in [(256, 256), (1031, 256), (1031,)]]
     y = torch.randint(1031, [256], device=device)
-    for got, want in zip(with_grads(compiled(fn))(*args, y), with_grads(fn)(*args, y)):
-        assert (got - want).norm() < 5e-3 * want.norm()
+    exact = with_grads(fn)(*(x.detach().double().requires_grad_() for x in args), y)
+    gradients = with_grads(compiled(fn))(*args, y)[1:], with_grads(fn)(*args, y)[1:], exact[1:]
+    for got, eagers, want in zip(*gradients):
+        assert (got - want).norm() <= 2 * (eagers - want).norm()
     assert products(graphs) == [48, 0] and "aten.constant_pad_nd" in graphs[0].fused
 
 
