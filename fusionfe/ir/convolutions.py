@@ -59,9 +59,10 @@ def _or_zero(x: Node, shape: Shape, index: Sequence[Index], mask: list[Index]) -
     return widened(nodes.reindex(x, shape, index, mask + edges, constant(0, x.dtype)))
 
 
-def _window(site: Site, x: Shape, weight: Shape, settings: Sequence[Any]) -> _Window | None:
+def _window(site: Site, image: Ref, weights: Ref, settings: Sequence[Any]) -> _Window | None:
     """Unless a library call is needed, or does as well."""
     strides, padding, dilation, transposed, _, groups = settings
+    x, weight = map(site.scope.shapes.of, (image, weights))
     rank = len(weight) - 2
     if transposed.value or len(x) != len(weight) or site.dtype not in (torch.float16, torch.bfloat16, F32):
         return None
@@ -70,7 +71,9 @@ def _window(site: Site, x: Shape, weight: Shape, settings: Sequence[Any]) -> _Wi
     if not 1 < groups == x[1] == weight[0] or not 1 < product(weight[2:]) <= MOST_TAPS or rank > 2:
         return None
     options = site.scope.options
-    if options.batch_invariant or 8 * site.dtype.itemsize * product(x) <= options.launch_bytes:
+    # For channels-last images cuDNN is nearly as fast, and takes one launch where we take two.
+    smallest = options.launch_bytes // (2 if _has_channels_last(site.scope.in_memory(image)) else 8)
+    if options.batch_invariant or site.dtype.itemsize * product(x) <= smallest:
         return None
     steps = (list(values) * (rank // len(values)) for values in (strides, padding, dilation))
     return _Window(list(map(int, weight[2:])), *steps)
@@ -102,8 +105,8 @@ def _weighted(site: Site, weight: Ref, source: Read, terms: Sequence[tuple[list[
 
 @lowers_aten("convolution")
 def _convolution(site: Site, x: Ref, weight: Ref, bias: Ref | None, *settings: Any) -> list[Node]:
-    shapes, shape = site.scope.shapes, site.shape
-    if not (window := _window(site, shapes.of(x), shapes.of(weight), settings)):
+    shape = site.shape
+    if not (window := _window(site, x, weight, settings)):
         return []
     source, here = _source(site, x), own_index(shape)
     total = _weighted(
@@ -144,8 +147,7 @@ def _weight_gradient(site: Site, window: _Window, grad: Read, x: Read) -> Node:
 @lowers_aten("convolution_backward")
 def _convolution_backward(site: Site, grad: Ref, x: Ref, weight: Ref, _: Any, *rest: Any) -> list[Node]:
     *settings, wanted = rest
-    shape, scope = site.scope.shapes.of(x), site.scope
-    window = _window(site, shape, scope.shapes.of(weight), settings)
+    shape, window = site.scope.shapes.of(x), _window(site, x, weight, settings)
     declared = [bool(entry) for entry in site.record.args[3]]
     if not window or any(
         needed and not (isinstance(w, Const) and w.value) for needed, w in zip(declared, wanted)

@@ -25,6 +25,7 @@ RUN = 8
 """So many neighbours along the contracted dim are the least that a thread gives to the tensor cores."""
 
 _MOST_SUMMED_ROWS = 8  # without tensor cores
+_MANY_WEIGHTS = 1 << 25
 _NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -49,6 +50,8 @@ def _pays(site: Site, rows: Node, weights: Node) -> bool:
         return 0 < product(rows.shape[:-1]) <= 2 * MOST_ROWS
     if not 0 < product(rows.shape[:-1]) <= MOST_ROWS:
         return False
+    if count * depth > _MANY_WEIGHTS and product(rows.shape[:-1]) > MOST_ROWS // 2:
+        return False  # Each block reads all rows. 16x14336x4096 takes 38 us on an H200, and 34 in cuBLAS.
     # A block takes 16 or 32 of the results' columns whole. Where they are few and long, cuBLAS splits them.
     is_across = isinstance(weights, Read) and value_of(weights.layout.strides[0]) == 1
     share = 32 if is_across else 16

@@ -10,6 +10,34 @@ from tests.fuzz.cases import Case, Input
 from tests.fuzz.test_random import BACKEND, pytestmark  # noqa: F401
 
 FOUND = {
+    "a load that takes a window of memory heeds no mask": Case(
+        (
+            "import torch",
+            "tv0 = fd.define_tensor(shape=[-1, -1, -1, -1], contiguity=[False, False, False, False], dtype=DataType.BFloat16)",
+            "tv1 = fd.ops.permute(tv0, [0, 3, 1, 2])",
+            "tv2 = fd.define_tensor(shape=[-1, 1, -1, -1], contiguity=[False, None, False, False], dtype=DataType.BFloat16)",
+            "tv3 = fd.define_tensor(shape=[-1, -1, -1, -1], contiguity=[False, False, False, False], dtype=DataType.BFloat16)",
+            "tv4 = fd.ops.permute(tv3, [0, 3, 1, 2])",
+            "s0 = fd.ops.size(tv0, 1)",
+            "s1 = fd.ops.size(tv0, 2)",
+            "s2 = fd.define_scalar(None, dtype=DataType.Int)",
+            "s3 = fd.define_scalar(None, dtype=DataType.Int)",
+            "tv5, tv6, _ = fd.ops.aten(torch.ops.aten.convolution_backward.default, [tv4, tv1, tv2, None, [3, 1], [2, 0], [1, 1], False, [0, 0], 12, [True, True, False]], {}, [[torch.bfloat16, [2, 12, s0, s1], [s2, 1, s3, 12]], [torch.bfloat16, [12, 1, 3, 3], [9, 1, 3, 1]], None])",
+            "fd.add_output(tv5)",
+            "fd.add_output(tv6)",
+        ),
+        (
+            (
+                Input(torch.bfloat16, (2, 8, 6, 12), (576, 72, 12, 1), 0, 0, "quarters"),
+                Input(torch.bfloat16, (12, 1, 3, 3), (9, 9, 3, 1), 0, 1, "normal"),
+                Input(torch.bfloat16, (2, 4, 4, 12), (1, 96, 2, 8), 0, 2, "quarters"),
+                576,
+                72,
+            ),
+        ),
+        964686,
+        1,
+    ),
     "an index that came through a tile is checked": Case(
         (
             "tv0 = fd.define_tensor(shape=[-1, -1, -1], contiguity=[False, False, False], dtype=DataType.Float)",

@@ -119,8 +119,8 @@ def assert_as_good(got, want, exact, dtype):
     if exact is not None and got.shape == want.shape and want.numel():
         # In 16 bits eager rounds more often than we do. So an element may be near eager's or the float32
         # result, and may be off by a rounding of the largest terms, unless eager overflowed on the way.
-        atol = max(atol, torch.finfo(dtype).eps * want.nan_to_num(0, 0, 0).abs().max().item())
-        is_near = torch.isclose(got.double(), exact.double(), rtol=rtol, atol=atol, equal_nan=True)
+        atol = max(atol, torch.finfo(dtype).eps * want.abs().nan_to_num(0, 0, 0).max().item())
+        is_near = torch.isclose(got.cdouble(), exact.cdouble(), rtol=rtol, atol=atol, equal_nan=True)
         want = torch.where(is_near | (exact.isfinite() & ~want.isfinite()), got.to(want.dtype), want)
     return torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
 
@@ -139,6 +139,8 @@ def test_matches_eager(name, backend, device):
             sample.input[sample.input == 0] = 1  # Eager has no defined remainder by zero.
         if name == "logcumsumexp" and dtype.itemsize == 2 and sample.input.abs().max() > 1000:
             continue  # torch's backward exponentiates differences of such values, rounded to 16 bits.
+        if name in ("complex", "view_as_complex") and dtype == torch.float16:
+            continue  # complex32 is left to ATen.
         if name == "index_fill" and torch.__version__ < "2.13" and torch.is_tensor(sample.args[-1]):
             continue  # torch cannot trace the size of the `_unique` in that value's gradient.
         if name == "renorm" and dtype.is_complex and sample.args[0] == torch.inf:

@@ -28,12 +28,6 @@ class Meanings:
     has_register_tile: bool  # Its idle elements, like idle threads' results, hold garbage.
 
 
-def _is_zeroed_load(test: Expr, load: Expr, otherwise: Expr) -> bool:
-    """Whether a choice repeats what the mask of a load does, which in a kernel leaves a zero."""
-    is_masked = isinstance(test, Holds) and isinstance(load, Load) and set(test.mask) <= set(load.mask)
-    return is_masked and otherwise is literal(0, load.dtype)
-
-
 class Frame:
     """A point of a space, with a lane. `active` fails in threads whose reduction results mean nothing."""
 
@@ -109,7 +103,7 @@ class Frame:
     def _rebuilt(self, e: Expr) -> Expr:
         if isinstance(e, Op):
             inputs = tuple(self._placed[value] for value in e.inputs)
-            if e.name == "where" and _is_zeroed_load(*inputs):
+            if e.name == "where" and self.space.nest.is_unrolled and self._is_zeroed_load(*inputs):
                 return inputs[1]
             if e.name in DRAWS:
                 return self._draw(e, *inputs)
@@ -129,6 +123,13 @@ class Frame:
                 mask += self.active
             return Clamped(self.meanings.index_dtype, value, e.extent, mask)
         return e.rebuild(self._placed.__getitem__, self.index)
+
+    def _is_zeroed_load(self, test: Expr, load: Expr, otherwise: Expr) -> bool:
+        """Whether a choice repeats a load's mask, which only single elements and whole vectors heed."""
+        if not (isinstance(test, Holds) and isinstance(load, Load) and set(test.mask) <= set(load.mask)):
+            return False
+        is_plain = not load.operands and form_of(load, self.lane) in (Form.SCALAR, Form.ALIGNED)
+        return is_plain and otherwise is literal(0, load.dtype)
 
     def _load(self, e: Load) -> Load:
         offset = self.index(e.offset)

@@ -104,7 +104,7 @@ def _tile(taps: int, is_channels_last: bool, is_strided: bool) -> tuple[int, int
     if taps <= _FEW_TAPS:  # 3x3 on 128x144x56x56: 66 so, and 77 with twice the channels and half the rows.
         return 4, 4
     # Both gradients of 5x5 on 128x240x28x28: 136 so, and 144 the other way round.
-    return (4, 2) if is_strided else (7, 2) if taps <= _MANY_TAPS else (2, 7)
+    return (2, 4) if is_strided else (7, 2) if taps <= _MANY_TAPS else (2, 7)
 
 
 def _lanes(nest: Nest) -> int:
@@ -128,7 +128,9 @@ def window_tile(nest: Nest) -> Nest | None:
     is_strided = bool(inner) or loads[0].buffer.nbytes > 1.9 * _result_bytes(nest, loads[0], factors)
     wishes = _tile(taps, is_last, is_strided)
     for axis, wish in zip(pixels[::-1], wishes[::-1]):
-        wish = max(wish // max(inner.values(), default=1), 2) * (2 if len(pixels) == 1 else 1)
+        if inner and (taps <= _FEW_TAPS or not is_last):  # Each point is then a pixel for each phase.
+            wish = max(wish // max(inner.values()), 2)
+        wish *= 2 if len(pixels) == 1 else 1
         factors[axis] = _factor(nest, axis, wish, phases.get(axis, 1))
     return unrolled(nest, factors | inner, nest.order)
 
