@@ -57,13 +57,24 @@ MODELS: dict[str, tuple[Callable[[bool], Task], float]] = {
     "unet": (training.unet, 1.0),
     "bert": (training.bert, 1.0),
     "mamba2": (training.mamba2, 1.0),
+    "gat": (training.gat, 0.95),
     "moe": (training.moe, 1.0),
     "adamw": (training.adamw, 1.0),
 }
 SETS = {
     "main": ["resnet50", "gpt2", "llama"],
     "trainers": ["gpt2_no_cache", "gpt2_masked", "llama_no_cache", "llama_masked"],
-    "nine": ["convnext_tiny", "efficientnet_b0", "swin_tiny", "unet", "bert", "mamba2", "moe", "adamw"],
+    "nine": [
+        "convnext_tiny",
+        "efficientnet_b0",
+        "swin_tiny",
+        "unet",
+        "bert",
+        "mamba2",
+        "gat",
+        "moe",
+        "adamw",
+    ],
 }
 
 

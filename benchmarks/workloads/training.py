@@ -109,6 +109,24 @@ def mamba2(small: bool) -> Task:
     return _language(module, (2, 1024), small, use_cache=False)
 
 
+def gat(small: bool) -> Task:
+    """Three layers of graph attention, with ten random edges to a node."""
+    from torch_geometric.nn import GATConv  # type: ignore[import-not-found]
+
+    def loss(layers: nn.ModuleList, x: Tensor, edges: Tensor, labels: Tensor) -> Tensor:
+        for layer in layers:
+            x = F.elu(layer(x, edges))
+        return F.cross_entropy(x, labels)
+
+    nodes = 50 if small else 100_000
+    return Task(
+        nn.ModuleList(GATConv(128, 32, heads=4, add_self_loops=False) for _ in range(3)),
+        (torch.randn(nodes, 128), torch.randint(nodes, (2, 10 * nodes)), torch.randint(128, (nodes,))),
+        loss,
+        _adamw(small),
+    )
+
+
 def linear_loss(small: bool) -> Task:
     """A language model's last layer alone."""
     tokens, width, classes = (16, 8, 100) if small else (8192, 2048, 128256)
