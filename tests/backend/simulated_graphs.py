@@ -1,6 +1,7 @@
 """CUDA graphs as they behave, on the CPU: a replay knows only the addresses and numbers of its capture."""
 
 import dataclasses
+import weakref
 
 import torch
 
@@ -18,7 +19,8 @@ def storages_of(values):
 
 class Graph:
     def __init__(self, run, inputs, results, buffers, pool_memory):
-        self.run, self.buffers, self.pool_memory = run, buffers, pool_memory
+        self.run = weakref.WeakMethod(run)  # A real graph keeps nothing of ours alive.
+        self.buffers, self.pool_memory = buffers, pool_memory
         with torch.inference_mode(False):
             self.inputs = [
                 on_storage(unowned_storage(x), x) if isinstance(x, torch.Tensor) else x for x in inputs
@@ -33,7 +35,7 @@ class Graph:
         for storage in self.pool_memory:  # Any other graph's results may lie where this one works.
             storage.fill_(255)
         before = stats()
-        for storage, new in zip(self.results, storages_of(self.run(list(self.inputs)))):
+        for storage, new in zip(self.results, storages_of(self.run()(list(self.inputs)))):
             if storage is not None and storage.nbytes():
                 storage.copy_(new)
         for name, value in dataclasses.asdict(before).items():

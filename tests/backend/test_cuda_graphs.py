@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusionfe
-from fusionfe.backend.cudagraphs import costs, partition, recording, section
+from fusionfe.backend.cudagraphs import costs, partition, recording, section, streams
 from fusionfe.fx.host import Host, Kind, Step, Variable
 from tests.backend import simulated_graphs
 
@@ -411,6 +411,21 @@ def test_training_across_a_graph_break(device, graphs, graphed):
     assert sorted(tally(graphs)) == [(1, 3), (1, 3), (1, 4), (1, 4)]
 
 
+def test_pools_go_with_the_function(device, graphed, monkeypatch):
+    pools, pool_type = weakref.WeakSet(), streams.Pool
+    monkeypatch.setattr(streams, "_streams", {})
+    monkeypatch.setattr(streams, "Pool", lambda: pools.add(pool := pool_type()) or pool)
+    model = mlp(device)
+    step = graphed(lambda x: model(x).square().mean())
+    for _ in range(4):
+        step(torch.randn(3, 8, device=device)).backward()
+    assert len(pools) == 2
+    del step
+    torch.compiler.reset()
+    gc.collect()
+    assert not pools
+
+
 # What is not captured
 
 
@@ -613,7 +628,10 @@ def test_an_index_out_of_range_is_reported_after_a_replay(graphed, device):
 
 
 @on_the_gpu
-def test_shapes_share_their_memory_and_it_goes_with_the_function(graphed, device, graphs):
+def test_shapes_share_their_memory_and_it_goes_with_the_function(graphed, device, graphs, monkeypatch):
+    # Dynamo keeps what follows a graph break among a module's globals, and so an earlier test's pools.
+    monkeypatch.setattr(streams, "_streams", {})
+
     def reserved():
         gc.collect()
         torch.cuda.empty_cache()

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch.autograd import grad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 
 from fusionfe import torch_private

@@ -6,6 +6,7 @@ import gc
 
 import pytest
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch.autograd import grad
 from torch.multiprocessing.reductions import StorageWeakRef

@@ -195,7 +195,8 @@ class UpdatesLists(torch.autograd.Function):
     def backward(ctx, grad):
         halves = [grad.clone(), grad.clone()]
         torch._foreach_mul_(halves, [0.5, 1.5])
-        torch._foreach_add_([ctx.total, ctx.total], [half.sum(0) for half in halves], alpha=2)
+        totals = [ctx.total] * (2 if grad.device.type == "cpu" else 1)  # On a GPU, eager's two updates race.
+        torch._foreach_add_(totals, [half.sum(0) for half in halves[: len(totals)]], alpha=2)
         return halves[0] + halves[1], None
 
 

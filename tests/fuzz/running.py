@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 import torch
+import torch._functorch.config
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
