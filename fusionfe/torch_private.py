@@ -927,7 +927,8 @@ def compiles_ahead_of_time() -> bool:
     """Whether `aot_compile` has called the backend."""
     from torch._functorch import config
 
-    return bool(getattr(config, "bypass_autograd_cache_key", False) and config.bundled_autograd_cache)
+    sign = "force_non_lazy_backward_lowering" if torch.__version__ < "2.11" else "bypass_autograd_cache_key"
+    return bool(getattr(config, sign, False) and config.bundled_autograd_cache)
 
 
 def serializable_callable() -> Any:

@@ -215,6 +215,7 @@ def test_foreach_writes_in_the_backward_of_a_region(device, compiled, check):
     check(train(compiled(twice)), train(twice), make)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="Dynamo does not trace the hook")
 def test_a_size_that_a_branch_and_then_a_hook_need(device, compiled, check):
     def fn(x, y):
         z = torch.cond(y.sum() > 0, lambda a: a + a.mean(), lambda a: a.tanh(), (x.cos(),)).sin()

@@ -183,6 +183,9 @@ def weighted_gradient(fn, device):
     ids=["beside its base", "beside a view", "two views", "view of an argument"],
 )
 def test_a_custom_gradient_between_aliases_is_kept(program, custom, device, compiled):
+    if custom is halve_gradient and torch.__version__ < "2.11":
+        pytest.skip("Dynamo does not trace the hook")
+
     def fn(x):
         return program(custom, x)
 

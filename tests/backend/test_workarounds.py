@@ -79,6 +79,8 @@ SCENARIOS = {
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_torch_still_gets_it_wrong(name):
+    if name == "pitfalls-hook" and torch.__version__ < "2.11":
+        pytest.skip("Dynamo does not trace the hook")
     torch.compiler.reset()
     want = SCENARIOS[name](lambda fn: fn)
     with pytest.raises((AssertionError, RuntimeError)):

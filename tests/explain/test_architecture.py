@@ -26,7 +26,9 @@ def test_the_stages_are_current():
 
 def test_the_files_that_the_manual_names_exist():
     files = [
-        f"/{path.relative_to(ROOT)}" for top in ("fusionfe", "tests") for path in (ROOT / top).rglob("*.*")
+        f"/{path.relative_to(ROOT)}"
+        for top in ("fusionfe", "tests", "examples")
+        for path in (ROOT / top).rglob("*.*")
     ]
     for page in set(PAGE.parent.glob("*.md")) - {PAGE.with_name("nvfuser.md")}:  # That names nvFuser's too.
         for name in re.findall(r"`([\w/]+\.(?:py|cuh))`", page.read_text("utf-8")):

@@ -122,7 +122,11 @@ def check_custom_gradients(graph: Graph) -> None:
     for result in tracked_aliases(graph, graph.find_nodes(op="placeholder")):
         *steps, base = aliases(result)
         names = [name_of(node) for node in steps]
-        if base.op == "placeholder" and names[:2] == ["getitem", "autograd_function_apply"]:
+        # From torch 2.11 on, a function gives a tuple. A `getitem` of anything else takes a view.
+        made_by = (
+            names[1:2] if names[:1] == ["getitem"] and tensor_of(steps[0].args[0]) is None else names[:1]
+        )
+        if base.op == "placeholder" and made_by == ["autograd_function_apply"]:
             continue  # Tracing knows this one: an argument that comes back through a function.
         if "register_hook" in names or "autograd_function_apply" in names:
             raise Untraceable("a hook or an `autograd.Function` between tensors that share memory")
