@@ -571,9 +571,11 @@ def intercepting_ops(handler: Callable[[Any, Any, Any], Any]) -> Any:
 def intercepting_apply(handler: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
     """In this thread, `handler(apply, args, kwargs)` runs for each `autograd.Function`, which no mode sees.
 
-    Hold `tracing_lock`.
+    Hold `tracing_lock`. From torch 2.14 on, `apply` is written in C, and one that was bound before escapes.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    functions = torch.autograd.function
+    is_python = isinstance(vars(functions.Function)["apply"], classmethod)
+    base: Any = functions._SingleLevelFunction if is_python else functions.Function
     handlers, outer = {threading.get_ident(): handler}, vars(base).get("apply")
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:

@@ -530,7 +530,8 @@ def test_a_training_step_with_a_stock_optimizer(as_eager, make):
     as_eager(scenario, traces=3)
 
 
-def test_an_autograd_function_on_captured_tensors(as_eager):
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_an_autograd_function_on_captured_tensors(as_eager, is_bound):
     def scenario(wrap):
         module, seen = nn.Linear(3, 3), torch.zeros(3)
 
@@ -546,13 +547,17 @@ def test_an_autograd_function_on_captured_tensors(as_eager):
                 seen.add_(grad)
                 return grad * w, grad * x * module.weight[0]
 
-        scale = Scale.apply
+        scale = Scale.apply if is_bound else lambda x, w: Scale.apply(x, w)
         run = wrap(lambda x: torch.autograd.grad(scale(x, module.bias).sin().sum(), module.bias))
         results = thrice(run, 3)
         module.bias, module.weight = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3, 3))
         return results, thrice(run, 3), seen
 
-    as_eager(scenario, traces=1)
+    if is_bound and torch.__version__ >= "2.14":
+        with pytest.raises(RuntimeError, match="bound before the call"):
+            scenario(make_traced)
+    else:
+        as_eager(scenario, traces=1)
 
 
 def test_gradients_of_tied_weights_and_through_hooks(as_eager):

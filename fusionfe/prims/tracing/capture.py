@@ -116,7 +116,13 @@ class Capture(TorchFunctionMode):
             func = functions.multilabel_margin_loss
         if func is torch.autograd.grad:
             wanted = _pytree.tree_leaves(args[1])
-            self.differentiated.update(filter(None, [self._path(x) for x in wanted if isinstance(x, Tensor)]))
+            paths = [path for x in wanted if isinstance(x, Tensor) and (path := self._path(x))]
+            self.differentiated.update(paths)
+            if not _leaves_behind(args[0]).isdisjoint(id(path.value) for path in paths):
+                raise Refusal(
+                    "it differentiates a captured tensor through an `apply` that was bound before the call; "
+                    "write `Function.apply(...)` there"
+                )
         return self._call(func, args, kwargs)
 
     def _path(self, x: Tensor) -> Path | None:
@@ -189,6 +195,17 @@ class Capture(TorchFunctionMode):
             self._read_gradients.add(path)
             self._state.add_gradient(path)
         return path.value.grad
+
+
+def _leaves_behind(outputs: Any) -> set[int]:
+    """The ids of the leaves that autograd reaches. A real tensor among them takes its fake's gradient."""
+    waiting = [x.grad_fn for x in _pytree.tree_leaves(outputs) if isinstance(x, Tensor)]
+    nodes = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
 def _caller() -> FrameType:
