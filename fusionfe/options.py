@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -50,6 +50,10 @@ class CompilerOptions(Options):
     dependent_launches: bool = False  # Short kernels start before those ahead of them have ended.
     planned_for: Target | None = None  # in place of the GPU that runs the kernels
     verify: bool = field(default_factory=lambda: os.environ.get("FUSIONFE_VERIFY") == "1")
+    fused_products: Literal["never", "priced", "always"] = field(
+        default_factory=lambda: "priced" if os.environ.get("FUSIONFE_FUSED_PRODUCTS") == "1" else "never"
+    )
+    """Whether large products join the work after them. Those kernels have not yet run on a GPU."""
     force: Callable[[Any, Any], Any] | None = None
     """Gets a nest and its default schedule, and gives the schedule to use, or None for the default."""
 

@@ -1,6 +1,8 @@
 """Fixtures for all tests. Eager PyTorch is the oracle."""
 
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ import torch
 os.environ.setdefault("FUSIONFE_VERIFY", "1")  # before fusionfe reads it
 
 from fusionfe import FusionDefinition
-from fusionfe.executor.runtime import emulator_available
+from fusionfe.executor.runtime import emulator_available, emulator_runtime, target_named
+from fusionfe.options import CompilerOptions
 
 BACKENDS = [
     "reference",
@@ -42,6 +45,19 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def device(backend):
     return "cuda" if backend == "cuda" else "cpu"
+
+
+@pytest.fixture(params=BACKENDS[1:])
+def hopper(request, monkeypatch):
+    """A `device`, and `options` under which any large product that can is generated, for four SMs of an H100."""
+    target = replace(target_named("h100"), sms=4)
+    if request.param == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    options = CompilerOptions(fused_products="always", planned_for=target)
+    monkeypatch.setenv("FUSIONFE_BACKEND", request.param)
+    monkeypatch.setattr("fusionfe.options.DEFAULT", options)
+    monkeypatch.setattr("fusionfe.executor.dispatch.emulator_runtime", lambda: emulator_runtime(target))
+    return SimpleNamespace(device="cuda" if request.param == "cuda" else "cpu", options=options)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fusionfe.executor import donation
 from fusionfe.executor.codegen import Launch
 from fusionfe.executor.codegen.cuda_values import Magic, Operand, Service
+from fusionfe.executor.codegen.kernel_ir import TensorMap
 from fusionfe.executor.segment.merge import memory_of
 from fusionfe.executor.signature import Signature
 from fusionfe.ir.expr import Parameter
@@ -34,7 +35,8 @@ class Step:
     def buffers(self) -> list[Buffer]:
         if isinstance(self.work, Call):
             return [*(view.buffer for view in self.work.views), *self.work.results]
-        return [operand for operand in self.work.operands if isinstance(operand, Buffer)]
+        operands = (x.buffer if isinstance(x, TensorMap) else x for x in self.work.operands)
+        return [operand for operand in operands if isinstance(operand, Buffer)]
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,8 @@ def format_executable(executable: Executable, names: Names) -> str:
         match value:
             case Buffer():
                 return names.buffer(value)
+            case TensorMap():
+                return f"tensor_map({names.buffer(value.buffer)})"
             case Magic():
                 return f"magic({value.divisor})"
             case Service():

@@ -15,8 +15,9 @@ from fusionfe import torch_private
 from fusionfe.executor import donation
 from fusionfe.executor.codegen import Launch
 from fusionfe.executor.codegen.cuda_values import Magic, Service
+from fusionfe.executor.codegen.kernel_ir import TensorMap
 from fusionfe.executor.executable import Executable, Memory, Step
-from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
+from fusionfe.executor.runtime.interface import Boxes, LoadedKernel, Runtime
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.executor.temporaries import Block, Lines, Temporaries, capacity_of, is_literal
 from fusionfe.ir.expr import Parameter
@@ -279,6 +280,9 @@ class _ExecutableWriter:
                 return self.tensor(operand)
             case View():
                 return self.view(operand)
+            case TensorMap(buffer, start, sizes, strides, rows):
+                boxes = self.once(f"{self.constant(Boxes)}{start, sizes, strides, rows!r}")
+                return f"({self.tensor(buffer)}, {boxes})"
             case Sym():
                 return self.once(repr(operand))
             case Magic():

@@ -7,6 +7,7 @@ from fusionfe.executor.segment.hazards import reads, writes
 from fusionfe.executor.signature import write_targets
 from fusionfe.ir.dag import post_order
 from fusionfe.ir.graph import Along, Call, Graph, Node, Read, Reduce, Stored, Write
+from fusionfe.ir.nest import Nest
 from fusionfe.records.program import Program
 from fusionfe.records.table import VIEWS
 
@@ -24,6 +25,7 @@ def segments_of_records(program: Program, graph: Graph, segments: Sequence[Segme
     homes: dict[object, set[int]] = {}  # by node, buffer or written slot
     for number, segment in enumerate(segments):
         made = [b.slot if isinstance(b, Write) else b for b in writes(segment.step)]
+        made += [gemm.result for gemm in segment.step.gemms] if isinstance(segment.step, Nest) else []
         for thing in (*made, *(() if isinstance(segment.step, Call) else _computed(segment))):
             homes.setdefault(thing, set()).add(number)
 

@@ -242,6 +242,32 @@ class Folded(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Gemm(Expr):
+    """An element of a large matrix product, over an axis of its own, which no nest has.
+
+    The products of two loads are added up in float32, with the bias, and then rounded.
+    """
+
+    left: Expr
+    right: Expr
+    bias: Expr | None
+    axis: Axis
+    result: Buffer  # of the library call that it replaces
+
+    @property
+    def bound(self) -> frozenset[Axis]:
+        return frozenset([self.axis])
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return (self.left, self.right, *filter(None, [self.bias]))
+
+    def rebuild(self, rename: Rename, move: Move) -> Expr:
+        bias = self.bias and rename(self.bias)
+        return Gemm(self.dtype, rename(self.left), rename(self.right), bias, self.axis, self.result)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Placeholder(Expr):
     """In a scan's combining function: one of the values of the earlier or the later element."""
 

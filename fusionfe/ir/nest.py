@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusionfe.ir.expr import Expr, Folded, Load, Mask, Op, Reduced, RowOp, rewrite, walk
+from fusionfe.ir.expr import Expr, Folded, Gemm, Load, Mask, Op, Reduced, RowOp, rewrite, walk
 from fusionfe.ir.index import ZERO, Axis, Index, Loaded
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import value_of
@@ -138,6 +138,10 @@ class Nest:
         return [e for e in self.reductions if e.kind == DOT.name]
 
     @cached_property
+    def gemms(self) -> list[Gemm]:
+        return [e for e in self.exprs if isinstance(e, Gemm)]
+
+    @cached_property
     def taps(self) -> list[Op]:
         return [e for e in self.exprs if isinstance(e, Op) and e.name == TAP]
 
@@ -151,11 +155,14 @@ class Nest:
 
     @property
     def is_elementwise(self) -> bool:
-        return not (self.reductions or self.row_ops or self.folds)
+        return not (self.reductions or self.row_ops or self.folds or self.gemms)
 
     @property
     def accesses(self) -> list[Access]:
-        return [*self.loads, *self.stores]
+        """Those that threads make. TMA copies the operands of large products."""
+        if not self.gemms:
+            return [*self.loads, *self.stores]
+        return [*(load for load in self.loads if load.axes.issubset(self.axes)), *self.stores]
 
     @cached_property
     def order(self) -> tuple[Axis, ...]:

@@ -111,6 +111,9 @@ class Names:
                 return f"{self.value(e.state)}.{e.number}"
             case expr.Folded():
                 return f"{e.kind}({self.value(e.value)}) over {self.axis(e.axis)} < {self.value(e.count)}"
+            case expr.Gemm():
+                inputs = ", ".join(map(self.value, e.arguments))
+                return f"gemm({inputs}) over {self.axis(e.axis)} < {e.axis.extent}"
             case expr.Position():
                 return self.index(e.index)
             case expr.Holds():

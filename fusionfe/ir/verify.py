@@ -98,7 +98,7 @@ def verify_nest(nest: Nest) -> None:
     """Only its own axes appear, and each store's value is one for its element."""
     axes = set(nest.axes)
     require(len(axes) == len(nest.axes), "a nest has an axis twice")
-    bound = {fold.axis for fold in nest.folds}
+    bound = {fold.axis for fold in nest.folds} | {gemm.axis for gemm in nest.gemms}
     for e in nest.exprs:
         require(e.axes - bound <= axes, "a value varies with an axis that its nest lacks")
         require(

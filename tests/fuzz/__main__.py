@@ -32,7 +32,8 @@ def _symptom(error):
 
 
 def _case(seed, options):
-    return (programs.random_program if options.torch else definitions.random_case)(random.Random(seed))
+    rng = random.Random(seed)
+    return programs.random_program(rng) if options.torch else definitions.random_case(rng, options.start)
 
 
 def _try(seed, options):
@@ -116,6 +117,7 @@ def main():
     parser.add_argument(
         "--torch", action="store_true", help="torch programs, through torch.compile and the prims executor"
     )
+    parser.add_argument("--start", help="the function that starts each definition, such as large_product")
     parser.add_argument("--seeds", default="0:1000", help="first:end")
     parser.add_argument("--minutes", type=float, default=60, help="no case starts after this time")
     parser.add_argument("--workers", type=int, default=1, help="processes")

@@ -9,8 +9,9 @@ from unittest import mock
 
 import torch
 
-from fusionfe.executor import donation, signature
+from fusionfe.executor import dispatch, donation, signature
 from fusionfe.executor.dispatch import Executor, runtime_for
+from fusionfe.executor.runtime import emulator_runtime, target_named
 from fusionfe.executor.schedule.combine import Meeting
 from fusionfe.executor.segment import inline
 from fusionfe.options import CompilerOptions
@@ -24,9 +25,12 @@ def check(case, backend="emulator"):
     """Raises if the backend is wrong. Otherwise returns counts of what was compared and what kernels ran."""
     device = torch.device("cuda", torch.cuda.current_device()) if backend == "cuda" else torch.device("cpu")
     program, seen = case.definition().program, Counter()
-    options = _options(case, runtime_for(backend, device).target)
+    runtime = runtime_for(backend, device)
+    if backend == "emulator" and _fuses_products(case):
+        runtime = emulator_runtime(replace(target_named("h100"), sms=4))
+    options = _options(case, runtime.target)
     executor = Executor(program, options, functools.partial(_counted, seen))
-    with _counting(seen):
+    with _counting(seen), mock.patch.object(dispatch, "runtime_for", lambda *arguments: runtime):
         for number, call in enumerate(case.calls):
             try:
                 _check_call(program, executor, call, backend, device, seen)
@@ -36,14 +40,22 @@ def check(case, backend="emulator"):
     return seen
 
 
+def _fuses_products(case):
+    """Their tiles need all of an H100's shared memory."""
+    return case.schedules % 6 != 5 and any(".linear(" in line or ".matmul(" in line for line in case.lines)
+
+
 def _options(case, target):
-    options = CompilerOptions(verify=True, literal_shapes=case.literal_shapes)
+    fused = "always" if _fuses_products(case) else "never"
+    options = CompilerOptions(verify=True, literal_shapes=case.literal_shapes, fused_products=fused)
     if any(f".{op}(" in line for op in ("linear", "aten", "broadcast") for line in case.lines):
         options = replace(options, launch_bytes=16)  # Or these would get no register tiles.
     if not case.schedules:
         return options
     rng = random.Random(case.schedules)
-    options = replace(options, planned_for=_smaller(target, rng), shared_gpu=case.schedules % 7 == 1)
+    smaller = _smaller(target, rng)
+    smaller = replace(target, sms=smaller.sms) if _fuses_products(case) else smaller
+    options = replace(options, planned_for=smaller, shared_gpu=case.schedules % 7 == 1)
     options = replace(options, deterministic=case.schedules % 5 < 2, batch_invariant=case.schedules % 11 == 3)
     if case.schedules % 8 == 1:  # Indices have 64 bits, as they do for huge tensors.
         options = replace(options, int_limit=0)
@@ -103,6 +115,9 @@ def _counted(seen, step, kernel, function):
             "looking back": geometry.looks_back,
             "segments": geometry.nest.folds,
             "products": geometry.product,
+            "large products": geometry.gemm,
+            "two large products": len(geometry.nest.gemms) > 1,
+            "large products with sums": geometry.gemm and combines,
             "windows": geometry.nest.taps and geometry.nest.is_unrolled,
             "pairs": not geometry.nest.taps and geometry.nest.is_unrolled,
             "scatters": any(store.operands for store in geometry.nest.stores),

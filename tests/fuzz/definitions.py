@@ -35,11 +35,13 @@ def step(weight, rank=0):
     return register
 
 
-def random_case(rng):
+def random_case(rng, start=None):
+    """`start` names one of the functions that start a definition."""
     b = Builder(rng)
+    starts = {f.__name__: f for f in (skinny_product, large_product, depthwise, all_pairs)}
     # Left to chance, these would seldom meet tensors that are large enough for their schedules.
-    if b.chance(0.12):
-        _keep(b, rng.choice([skinny_product, depthwise, all_pairs])(b))
+    if start or b.chance(0.16):
+        _keep(b, starts[start or rng.choice(list(starts))](b))
     elif b.chance(0.45):
         x = b.input(b.large_shape(), rng.choice([torch.float32, torch.bfloat16, None]))
         steps = [group_norm, batch_norm, norm, norm_backward, transposed_operand, reduction, loss, masked]
@@ -547,6 +549,28 @@ def skinny_product(b):
         weight = ops.cast(weight, dtype) if weight.type.dtype != dtype else weight
         y = ops.linear(x, weight, b.input([count], dtype) if b.chance(0.3) else None)
         results += [y * results.pop() if results and b.shape(results[-1]) == b.shape(y) else y]
+    return results
+
+
+def large_product(b):
+    rng, ops, dtype = b.rng, b.ops, b.rng.choice([torch.bfloat16, torch.float16])
+    b.plain = b.chance(0.85)
+    batch = [b.size(3)] if b.chance(0.3) else []
+    rows = tuple(n + 17 for n in b.size(100 if batch else 300))
+    depth, count = (tuple(8 * n for n in b.size(most)) for most in (40, 33))
+    x, results = b.input([*batch, rows, depth], dtype), []
+    for _ in range(rng.choice([1, 1, 2])):
+        if b.chance(0.5):
+            y = ops.linear(x, b.input([count, depth], dtype), b.input([count], dtype) if b.chance(0.6) else None)
+        else:
+            y = ops.matmul(x, b.input([*batch * b.chance(0.6), depth, count], dtype))
+        if len(set(count)) == 1 and count[0] and b.chance(0.2):
+            lead, half = y.ndim - 1, count[0] // 2
+            halves = (ops.strided_slice(y, [0] * lead + [n], [2**40] * lead + [n + half], [1] * y.ndim) for n in (0, half))
+            results += [y, ops.mul(*halves)]
+        else:
+            is_alike = results and b.shape(results[-1]) == b.shape(y)
+            results += [y, y * results[-1] if is_alike else y + b.partner(y, dtype)]
     return results
 
 

@@ -67,7 +67,7 @@ def random_schedule(nest, options, rng):
     options, proposed = replace(options, force=None), []
     with contextlib.suppress(Infeasible):
         proposed.extend(schedules(nest, options))
-    is_free = rng.random() < 0.5
+    is_free = rng.random() < 0.5 and not nest.gemms
     for _ in range(12):
         schedule = _anywhere(nest, rng) if is_free else _nearby(proposed, rng)
         with contextlib.suppress(Infeasible):

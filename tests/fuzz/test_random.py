@@ -34,6 +34,13 @@ def test_definitions(seed):
     checking.check(case, BACKEND)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_definitions_with_large_products(seed):
+    case = definitions.random_case(random.Random(seed), "large_product")
+    print(case.script(BACKEND))
+    checking.check(case, BACKEND)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_torch_programs(seed):
     program = programs.random_program(random.Random(seed))

@@ -15,6 +15,7 @@ from fusionfe.executor.codegen.kernel_ir import Function
 from fusionfe.executor.codegen.lowering import lower
 from fusionfe.executor.codegen.vectorise import vectorise
 from fusionfe.executor.codegen.verify import verify
+from fusionfe.executor.runtime.arguments import struct_format
 from fusionfe.executor.runtime.interface import Kernel
 from fusionfe.executor.schedule.combine import Combine
 from fusionfe.executor.schedule.finish import Partials
@@ -48,6 +49,6 @@ def generate(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) 
     if options.verify:
         verify(function)
     kernel, operands = render(function)
-    if struct.calcsize(kernel.parameters) > options.most_parameter_bytes:
+    if struct.calcsize(struct_format(kernel.parameters)) > options.most_parameter_bytes:
         raise Infeasible("it has more parameters than a launch can pass")
     return Launch(kernel, operands, function, tuple(geometries))

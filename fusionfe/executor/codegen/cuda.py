@@ -251,7 +251,9 @@ class _Renderer(Values):
     def _prefetch(self, prefetch: ir.Prefetch) -> None:
         self.line(f"prefetch({self.address(self.pointer(prefetch.source.buffer), prefetch.source.offset)});")
 
-    def _operand(self, operand: Load | Index) -> str:
+    def _operand(self, operand: Load | Index | ir.TensorMap) -> str:
+        if isinstance(operand, ir.TensorMap):
+            return "&" + self.parameter(operand, "const __grid_constant__ TensorMap", "T", "map")
         if not isinstance(operand, Load):
             return self.index(operand)
         buffer = operand.buffer
@@ -261,8 +263,7 @@ class _Renderer(Values):
 
     def _collective(self, call: ir.Collective) -> None:
         self.headers.add(call.header)
-        constants, operands = map(str, call.constants), map(self._operand, call.operands)
-        code = f"{call.function}<{', '.join(constants)}>({', '.join(operands)})"
+        code = f"{call.name}({', '.join(map(self._operand, call.operands))})"
         self.line(f"if (!{code}) return;" if call.may_exit else f"{code};")
 
     def _exit(self, _: ir.Exit) -> None:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import torch
 
-from fusionfe.executor.codegen.kernel_ir import AnyLane, Array, Counters, Element, Result, Vector
+from fusionfe.executor.codegen.kernel_ir import AnyLane, Array, Counters, Element, Result, TensorMap, Vector
 from fusionfe.executor.codegen.precision import SATURATE, approximate_name
 from fusionfe.executor.codegen.words import WORD_OPS
 from fusionfe.ir.expr import (
@@ -45,6 +45,7 @@ _NARROW_TYPES = {
 # Ops of the kernel IR that are a plain call, with the header of each.
 _FUNCTIONS = {
     **dict.fromkeys(("pack_fp4", "unpack_fp4"), "bits.cuh"),
+    **dict.fromkeys(("warp_uniform", "band_row", "band_column"), "gemm.cuh"),
     **dict.fromkeys(
         ("divisor_scale", "scaled_divisor", "divisor_reciprocal", "shared_quotient"), "quotient.cuh"
     ),
@@ -73,7 +74,7 @@ class Service:
     name: str
 
 
-Operand: TypeAlias = Buffer | Sym | Magic | Parameter | Service
+Operand: TypeAlias = Buffer | Sym | Magic | Parameter | Service | TensorMap
 
 
 def constant(value: Number, dtype: torch.dtype) -> str:

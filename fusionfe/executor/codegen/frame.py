@@ -50,6 +50,10 @@ class Frame:
     def __getitem__(self, e: Expr) -> Expr:
         return self._placed.get(e) or self.place([e])[0]
 
+    def give(self, e: Expr, placed: Expr) -> None:
+        """Says where the thread has a value that other code has computed."""
+        self._placed[e] = placed
+
     def place(self, roots: Iterable[Expr]) -> list[Expr]:
         roots, placed = list(roots), self._placed
         for e in walk(roots, lambda e: e in placed or isinstance(e, Field)):

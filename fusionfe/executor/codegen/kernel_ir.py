@@ -18,6 +18,7 @@ from fusionfe.ir.expr import Expr, Load, Mask
 from fusionfe.ir.index import Axis, Index, Loaded
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import Store
+from fusionfe.ir.sizes import Size
 
 # Memory
 
@@ -75,6 +76,17 @@ class Array(Buffer):
 @dataclass(eq=False)
 class Counters(Buffer):
     """The runtime's counters, through which blocks meet."""
+
+
+@dataclass(frozen=True, eq=False)
+class TensorMap:
+    """A parameter that tells TMA of a tensor in a buffer. The other fields are as in `Boxes`."""
+
+    buffer: Buffer
+    start: Size
+    sizes: tuple[Size, Size, Size]
+    strides: tuple[Size, Size]
+    rows: int
 
 
 # Expressions that only kernels have
@@ -278,9 +290,14 @@ class Collective:
     function: str
     header: str
     constants: tuple[int, ...]
-    operands: tuple[Load | Index, ...]
+    operands: tuple[Load | Index | TensorMap, ...]
     has_barrier: bool = True
     may_exit: bool = False  # The block ends if the function returns false.
+    is_alone: bool = False  # One thread calls it for the others, which it meets at mbarriers.
+
+    @property
+    def name(self) -> str:
+        return f"{self.function}<{', '.join(map(str, self.constants))}>" if self.constants else self.function
 
 
 @dataclass(frozen=True, slots=True)

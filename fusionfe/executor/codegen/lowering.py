@@ -14,6 +14,7 @@ import torch
 
 from fusionfe.executor.codegen.builder import Builder, below, variable
 from fusionfe.executor.codegen.frame import Meanings
+from fusionfe.executor.codegen.gemms import GemmLowering
 from fusionfe.executor.codegen.kernel_ir import Barrier, Commit, Define, Exit, Function, Loop, Wait
 from fusionfe.executor.codegen.precision import approximable, shared_divisions
 from fusionfe.executor.codegen.products import ProductLowering
@@ -317,6 +318,7 @@ def _name(nests: Sequence[Nest]) -> str:
     used = [e.name for nest in nests for e in nest.exprs if isinstance(e, Op)]
     ops = [name for name in used if name not in ordinary] or [name for name in ordinary if name in used]
     kinds = ["sort" if isinstance(e.how, Ranking) else "scan" for nest in nests for e in nest.row_ops]
+    kinds += ["gemm" for nest in nests if nest.gemms]
     kinds += ["segments" for nest in nests if nest.folds]
     kinds += ["scatter" for nest in nests for store in nest.stores if store.operands]
     words = dict.fromkeys(
@@ -328,7 +330,7 @@ def _name(nests: Sequence[Nest]) -> str:
 def _starts_early(geometry: Geometry) -> bool:
     """Other large kernels would gain little, and they have the better use for restricted pointers."""
     is_short = bool(geometry.product) or geometry.nest.nbytes < geometry.options.launch_bytes
-    return is_short and geometry.cluster == 1 and not geometry.cooperative
+    return is_short and geometry.cluster == 1 and not geometry.cooperative and not geometry.gemm
 
 
 def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> Function:
@@ -344,7 +346,9 @@ def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> 
     start: Size = 0
     for geometry in geometries:
         with builder.when(*[below(variable(block), start + geometry.blocks)] if is_fusion else []):
-            if geometry.product:
+            if geometry.gemm:
+                GemmLowering(geometry, builder, thread, variable(block), wide_indices).lower(partials)
+            elif geometry.product:
                 lowering = ProductLowering(geometry, builder, thread, variable(block) - start, wide_indices)
                 lowering.lower(is_dependent)
             else:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from fusionfe.executor.codegen import kernel_ir as ir
 from fusionfe.ir.expr import Expr, Load
+from fusionfe.ir.index import Index
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import Store
 from fusionfe.ir.printing import Names, dtype_name
@@ -16,6 +17,11 @@ class _Names(Names):
         if isinstance(buffer, ir.Array):
             return self.numbered(buffer, buffer.name)
         return "counters" if isinstance(buffer, ir.Counters) else super().buffer(buffer)
+
+    def operand(self, operand: Load | Index | ir.TensorMap) -> str:
+        if isinstance(operand, ir.TensorMap):
+            return f"tensor_map({self.buffer(operand.buffer)})"
+        return self.expression(operand) if isinstance(operand, Load) else self.index(operand)
 
     def expression(self, e: Expr) -> str:
         match e:
@@ -83,10 +89,7 @@ def _line(statement: ir.Statement, names: _Names) -> str:
         case ir.Barrier():
             return "barrier" if statement.kind == "block" else statement.kind
         case ir.Collective():
-            operands = (
-                names.expression(o) if isinstance(o, Load) else names.index(o) for o in statement.operands
-            )
-            call = f"{statement.function}<{', '.join(map(str, statement.constants))}>({', '.join(operands)})"
+            call = f"{statement.name}({', '.join(map(names.operand, statement.operands))})"
             return f"exit unless {call}" if statement.may_exit else call
     return type(statement).__name__.lower()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusionfe.executor.codegen import kernel_ir as ir
-from fusionfe.ir.expr import Field, Folded, Literal, Load, Reduced, RowResult
+from fusionfe.ir.expr import Field, Folded, Gemm, Literal, Load, Reduced, RowResult
 from fusionfe.ir.index import Axis, Index
 from fusionfe.ir.nest import Store
 from fusionfe.ir.verify import require
@@ -30,7 +30,8 @@ def _indices(statement: ir.Statement) -> list[Index]:
         case ir.Wait():
             return [statement.pending]
         case ir.Collective():
-            return [o.offset if isinstance(o, Load) else o for o in statement.operands]
+            given = (o for o in statement.operands if not isinstance(o, ir.TensorMap))
+            return [o.offset if isinstance(o, Load) else o for o in given]
     return []
 
 
@@ -64,7 +65,7 @@ def _verify(
         match statement:
             case ir.Let():
                 require(
-                    not isinstance(statement.evaluated, Field | Reduced | RowResult | Folded),
+                    not isinstance(statement.evaluated, Field | Reduced | RowResult | Folded | Gemm),
                     "a reduction has not been lowered",
                 )
                 scope.add(statement.value)
@@ -92,7 +93,7 @@ def _verify(
                 )
             case ir.If():
                 _verify(statement.body, function, scope, by_thread, is_divergent or bool(axes & by_thread))
-            case ir.Barrier() | ir.Collective():
+            case ir.Barrier() | ir.Collective(is_alone=False):
                 require(not is_divergent, f"only some of a block's threads reach a {what}")
 
 

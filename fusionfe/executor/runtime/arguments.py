@@ -4,13 +4,18 @@ import ctypes
 import struct
 
 
+def struct_format(parameters: str) -> str:
+    """A tensor map has 128 bytes. The launch copies them, so here they need only a word's alignment."""
+    return parameters.replace("T", "0Q128s")
+
+
 class ArgumentBuffer:
-    """`struct.pack_into(prefix + parameters, values, 0, ...)` fills it in. `pointers` skip the prefix."""
+    """`struct.pack_into` fills in `values`: the prefix, then the parameters. `pointers` skip the prefix."""
 
     def __init__(self, parameters: str, prefix: str = "") -> None:
-        self.values = (ctypes.c_uint64 * (struct.calcsize(prefix + "P") // 8 + len(parameters)))()
+        self.values = (ctypes.c_uint64 * (struct.calcsize(prefix + struct_format(parameters) + "P") // 8))()
         offsets = [
-            struct.calcsize(prefix + parameters[: i + 1]) - struct.calcsize(p)
+            struct.calcsize(prefix + struct_format(parameters[: i + 1])) - struct.calcsize(struct_format(p))
             for i, p in enumerate(parameters)
         ]
         first = ctypes.addressof(self.values)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fusionfe import torch_private
-from fusionfe.executor.runtime.arguments import ArgumentBuffer
+from fusionfe.executor.runtime.arguments import ArgumentBuffer, struct_format
 from fusionfe.executor.runtime.driver import (
     CONFIG_FORMAT,
     Context,
@@ -78,6 +78,8 @@ class CudaRuntime:
         self.captured: set[_Module] = set()
         self._modules = ModuleCache(lambda kernel: compile_cubin(kernel.source, self.target.arch), self._open)
         self._abandoned: list[Any] = []
+        # A model's steps get the same addresses from torch's allocator again and again.
+        self.tensor_map = functools.lru_cache(4096)(self.context.tensor_map)
         self._counters: dict[tuple[int | None, ...], DeviceMemory] = {}  # by stream
         flag = ctypes.c_int32.from_address(self.context.allocate_pinned(4))
         flag.value = 0
@@ -247,7 +249,8 @@ def _binder(runtime: CudaRuntime, parameters: str) -> Callable[..., Callable[...
                 runtime.context.adopt_thread()
 
     names = [f"a{i}" for i in range(len(parameters))]
-    values = [f"0 if {a} is None else {a}.data_ptr()" if p == "P" else a for a, p in zip(names, parameters)]
+    forms = {"P": "0 if {0} is None else {0}.data_ptr()", "T": "tensor_map({0}[0].data_ptr(), {0}[1])"}
+    values = [forms.get(p, "{0}").format(a) for a, p in zip(names, parameters)]
     text = f"""
 def bind(blocks, function, fields, more_fields, keep_if_captured, launch_again):
     def launch({", ".join(names)}):
@@ -265,8 +268,9 @@ def bind(blocks, function, fields, more_fields, keep_if_captured, launch_again):
         "counts": counts,
         "current_stream": runtime.current_stream,
         "enqueue": launch_function(),
-        "pack_into": struct.Struct(CONFIG_FORMAT + parameters).pack_into,
+        "pack_into": struct.Struct(CONFIG_FORMAT + struct_format(parameters)).pack_into,
         "per_thread": PerThread(),
+        "tensor_map": runtime.tensor_map,
     }
     exec(compile(text, "<fusionfe launch>", "exec"), scope)
     return scope["bind"]

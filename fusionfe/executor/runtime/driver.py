@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fusionfe.executor.runtime.interface import Kernel, Target
+from fusionfe.executor.runtime.interface import Boxes, Kernel, Target
 
 
 @functools.cache
@@ -125,6 +125,26 @@ class Context:
                 yield
             finally:
                 call("cuThreadExchangeStreamCaptureMode", mode)
+
+    def tensor_map(self, address: int, boxes: Boxes) -> bytes:
+        """With a swizzle of 128 bytes, and zeros outside the tensor. To a copy, float16 is as bfloat16."""
+        driver, (start, sizes, strides, rows) = api(), boxes
+        with self.entered():
+            encoded = call(
+                "cuTensorMapEncodeTiled",
+                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                len(sizes),
+                address + 2 * start,
+                [driver.cuuint64_t(size) for size in sizes],
+                [driver.cuuint64_t(2 * stride) for stride in strides],
+                [driver.cuuint32_t(size) for size in (64, rows, 1)],
+                [driver.cuuint32_t(1) for _ in sizes],
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        return ctypes.string_at(encoded.getPtr(), 128)
 
     def attribute(self, name: str) -> int:
         which = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

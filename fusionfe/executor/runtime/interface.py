@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -20,7 +20,7 @@ class Kernel:
 
     name: str
     source: str
-    parameters: str  # a `struct` format character for each parameter, among "PiIqQfd"
+    parameters: str  # a `struct` format character for each parameter, among "PiIqQfd", or T for a TensorMap
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
@@ -32,6 +32,15 @@ class Memory(Protocol):
     """What a launch takes for a pointer. A tensor is one."""
 
     def data_ptr(self) -> int: ...
+
+
+class Boxes(NamedTuple):
+    """A tensor of 16-bit elements in some memory, of which TMA copies boxes of 64 x `rows` x 1."""
+
+    start: int
+    sizes: tuple[int, int, int]  # The first dim is contiguous.
+    strides: tuple[int, int]
+    rows: int
 
 
 class LoadedKernel(Protocol):
@@ -49,7 +58,8 @@ class LoadedKernel(Protocol):
     def bind(self, blocks: int) -> Callable[..., None]:
         """A function that launches `blocks` blocks on the current stream, from any thread.
 
-        It takes `Memory` or None for each pointer parameter, and a number for each of the others.
+        It takes `Memory` or None for each pointer parameter, a pair of `Memory` and `Boxes` for each tensor
+        map, and a number for each of the others.
         """
 
 

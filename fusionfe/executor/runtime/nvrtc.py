@@ -41,9 +41,10 @@ def _known_archs() -> tuple[int, ...]:
 
 
 def _options(source: str, arch: int) -> tuple[str, ...]:
+    # wgmma needs the target of that very chip, and so do conversions of fp4 from Blackwell on.
+    is_specific = (arch >= 100 and arch in _known_archs()) or "hopper.cuh" in headers_of(source)
     options: tuple[str, ...] = (
-        # From Blackwell on, conversions of fp4 need the target of that very chip.
-        f"-arch=sm_{_compatible_arch(arch)}{'a' if arch >= 100 and arch in _known_archs() else ''}",
+        f"-arch=sm_{_compatible_arch(arch)}{'a' * is_specific}",
         "-std=c++17",
         "--fmad=false" if BATCH_INVARIANT in source else "--fmad=true",
         "--ptxas-options=-v",

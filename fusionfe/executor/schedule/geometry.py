@@ -14,6 +14,7 @@ from typing import Literal
 from fusionfe.executor.runtime.interface import COUNTERS
 from fusionfe.executor.schedule.combine import Combine, Dimension, Meeting, combine_for
 from fusionfe.executor.schedule.fixed_order import fixed_order
+from fusionfe.executor.schedule.gemms import THREADS, gemm_combines, gemm_layout
 from fusionfe.executor.schedule.products import product_layout
 from fusionfe.executor.schedule.row_ops import RowLayout, row_layout, state_bytes
 from fusionfe.executor.schedule.schedule import WARP, Grid, Infeasible, Schedule, Tiling
@@ -73,6 +74,7 @@ def _refuse(problem: str, present: object) -> None:
 class Geometry:
     def __init__(self, nest: Nest, schedule: Schedule, options: CompilerOptions) -> None:
         self.nest, self.schedule, self.options = nest, schedule, options
+        self.gemm = gemm_layout(nest, schedule, options) if nest.gemms else None
         self._check_schedule()
         self.product = product_layout(nest, schedule, options.target) if nest.products else None
         self.order = None if self.product else fixed_order(nest, options)
@@ -85,16 +87,22 @@ class Geometry:
         self.space = space_of(nest, tuple(tiling.axes for tiling in tilings))
         tiled = tuple(frozenset(tiling.axes) for tiling in tilings if tiling.grid.is_tiled)
         self.work = work_of(nest, frozenset(schedule.sweep.axes), tiled)
-        self.threads = -(-schedule.threads // WARP) * WARP
+        self.threads = THREADS if self.gemm else -(-schedule.threads // WARP) * WARP
         self.strided = next((d for d, tiling in enumerate(tilings) if tiling.grid == Grid.STRIDED), None)
         self.keeps_items = [r for r in nest.reductions if not r.axes.isdisjoint(schedule.sweep.axes)]
         """Reductions with states for each item."""
         self.peel = self._peel()
         self.dims = [self._dimension(d) for d in range(len(tilings))]
-        self._count_blocks()
-        self.combines = [] if self.product else self._combines()
-        self.ranges = [] if self.product else self._ranges()
-        if not self.product:
+        if not self.gemm:
+            self._count_blocks()
+        self.combines: list[tuple[Phase | None, Combine]] = []
+        self.ranges: list[ItemRange] = []
+        if self.gemm:
+            combines = gemm_combines(nest.reductions, self.work.deferred, self.space.dims, self.gemm)
+            self.combines = [(None, combine) for combine in combines]
+        elif not self.product:
+            self.combines = self._combines()
+            self.ranges = self._ranges()
             self._check()
 
     @cached_property
@@ -279,10 +287,14 @@ class Geometry:
 
     @property
     def blocks(self) -> Size:
+        if self.gemm:
+            return self.gemm.blocks(self.options.target.sms)
         return product(dim.blocks for dim in self.dims)
 
     @property
     def cluster(self) -> int:
+        if self.gemm:
+            return self.gemm.cluster
         return next((tiling.blocks for tiling in self.schedule.tilings if tiling.grid == Grid.CLUSTER), 1)
 
     @property

@@ -47,13 +47,31 @@ def _restaged(schedule: Schedule) -> Iterator[Schedule]:
         yield schedule.staged(registers=0, shared=ALL, depth=depth)
 
 
+def _repipelined(schedule: Schedule) -> Iterator[Schedule]:
+    """For a large product. A tile of another size needs another number of stages."""
+    _, rows, columns = schedule.tilings
+    tiles = [
+        schedule.tiled(1, threads=threads, serial=serial).tiled(2, serial=chunks)
+        for threads in (16, 32)
+        for serial in (4, 8)
+        for chunks in (columns.serial, *_scaled(columns.serial))
+    ]
+    yield from (tile.staged(depth=depth) for tile in tiles for depth in (4, 6))
+    yield from (schedule.staged(depth=schedule.staging.depth + step) for step in (-1, 1))
+    yield from (replace(schedule, band=band) for band in _scaled(schedule.band))
+    yield schedule.tiled(1, blocks=3 - rows.blocks)
+
+
 def neighbours(schedule: Schedule) -> list[Schedule]:
     per_sm = schedule.blocks_per_sm
-    found = [
-        *_refactored(schedule),
-        *_restaged(schedule),
-        *(replace(schedule, batch=batch) for batch in _scaled(schedule.batch)),
-        *(replace(schedule, blocks_per_sm=n) for n in (*_scaled(per_sm), per_sm + 1, max(per_sm - 1, 1))),
-        *(replace(schedule, store_hint=hint) for hint in ("CACHED", "LAST_USE")),
-    ]
+    if schedule.band:
+        found = list(_repipelined(schedule))
+    else:
+        found = [
+            *_refactored(schedule),
+            *_restaged(schedule),
+            *(replace(schedule, batch=batch) for batch in _scaled(schedule.batch)),
+            *(replace(schedule, blocks_per_sm=n) for n in (*_scaled(per_sm), per_sm + 1, max(per_sm - 1, 1))),
+        ]
+    found += (replace(schedule, store_hint=hint) for hint in ("CACHED", "LAST_USE"))
     return [other for other in dict.fromkeys(found) if other != schedule]

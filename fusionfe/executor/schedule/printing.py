@@ -20,6 +20,12 @@ def describe(geometry: Geometry) -> str:
     vectors = f"vectors of {schedule.vector}" + (", peeled" if geometry.peel else "")
     vectors += ", each an unrolled tile" * geometry.nest.is_unrolled
     team = f"{sweep.threads} thread{'s' if sweep.threads > 1 else ''}"
+    if gemm := geometry.gemm:
+        count = "Large product" if len(gemm.rights) == 1 else f"{len(gemm.rights)} large products"
+        teams = "in turns" if gemm.in_turns else "together"
+        return (
+            f"{count}: two warpgroups take tiles of {gemm.height}x{gemm.width} {teams}, {gemm.stages} stages."
+        )
     if layout := geometry.product:
         runs = f"{layout.batch} run{'s' * (layout.batch > 1)} of {layout.run} at a time"
         return f"Product on tensor cores: {layout.tile} columns to {geometry.threads} threads, {runs}."
@@ -54,11 +60,13 @@ def format_geometry(geometry: Geometry, names: Names) -> str:
     for d, dim in enumerate(geometry.dims):
         tiling = dim.tiling
         serial = "items" if d == geometry.swept else "in a register tile"
-        blocks = "blocks in a cluster" if tiling.grid == Grid.CLUSTER else "blocks"
+        blocks = (
+            "blocks in a cluster" if tiling.grid == Grid.CLUSTER else "tiles" if geometry.gemm else "blocks"
+        )
         factors = [(dim.blocks, blocks), (dim.serial, serial)][:: 1 if tiling.grid.is_tiled else -1]
         factors += [(tiling.threads, "threads"), (tiling.vector, "lanes")]
         text = " x ".join(f"{count} {name}" for count, name in factors if not same(count, 1)) or "1"
-        if d == geometry.strided:
+        if d == geometry.strided and not geometry.gemm:
             text += f", striding over {dim.tiles} tiles"
         if d == geometry.swept and geometry.peel:
             text += f", in {geometry.peel.runs} peeled runs"
@@ -69,7 +77,10 @@ def format_geometry(geometry: Geometry, names: Names) -> str:
             values = ", ".join(map(names.value, geometry.persistent))
             kind = "ends of runs" if items.is_edge else "items"
             lines.append(f"stage {values}: {items.count} {kind} {_PLACES[items.space]}")
-    if geometry.schedule.staging.depth > 1:
+    if gemm := geometry.gemm:
+        order = f"in bands of {geometry.schedule.band}, clusters of {gemm.cluster}"
+        lines.append(f"{gemm.steps} steps of 64 for a tile, {gemm.stages} in flight; tiles {order}")
+    elif geometry.schedule.staging.depth > 1:
         lines.append(f"{geometry.schedule.staging.depth} tiles in flight")
     for access in geometry.transposed:
         what = names.buffer(access.buffer) if isinstance(access, Store) else names.value(access)

@@ -78,6 +78,7 @@ class Schedule:
     staging: Staging = Staging()
     blocks_per_sm: int = 1  # that registers and shared memory must leave room for
     store_hint: str = "CACHED"  # See `Hint` in types.cuh.
+    band: int = 0  # Only for large products: so many rows of tiles are taken together.
 
     @property
     def sweep(self) -> Tiling:

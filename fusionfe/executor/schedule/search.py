@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusionfe.executor.schedule.geometry import Geometry
-from fusionfe.executor.schedule.heuristics import check_window, pair_bytes, prepared, schedules, tiled
+from fusionfe.executor.schedule.heuristics import (
+    check_window,
+    gemm_bytes,
+    pair_bytes,
+    prepared,
+    schedules,
+    tiled,
+)
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.ir.nest import Access, Nest, Store, points, traffic
 from fusionfe.ir.sizes import value_of
@@ -80,6 +87,8 @@ def scattered_bytes(nest: Nest, geometry: Geometry | None = None) -> int:
 
 def cost(nest: Nest, options: CompilerOptions) -> int:
     """The nest's time, counted in bytes. `Infeasible` says why it cannot be one kernel."""
+    if nest.gemms:
+        return gemm_bytes(next(_proposed(prepared(nest), options)))
     if nest.taps:
         check_window(nest)
         return options.launch_bytes + nest.nbytes

@@ -90,6 +90,8 @@ def protect(steps: list[Step]) -> list[list[Step]]:
 def _small_loads(buffer: Buffer, readers: list[Step], writer: Step) -> dict[Load, tuple[Axis, ...]]:
     """The readers' loads of the buffer with their axes, if copies of just those can and should be made."""
     nests = [step for step in readers if isinstance(step, Nest)]
+    if any(nest.gemms for nest in nests):
+        return {}
     if len(nests) < len(readers) or 2 * sum(nest.reads[buffer] for nest in nests) > buffer.nbytes:
         return {}
     loads = {

@@ -173,7 +173,7 @@ class _Inliner:
             node.is_atomic,
             flatten(index, node.index.shape),
         )
-        return _with_affine_axes(Nest(tuple(axis for axis in axes if axis.extent != 1), (store,)))
+        return with_affine_axes(Nest(tuple(axis for axis in axes if axis.extent != 1), (store,)))
 
 
 def _nest(
@@ -191,12 +191,12 @@ def _nest(
             Store(buffer, offset(map(at, kept), buffer.layout.strides, buffer.layout.offset), value, mask)
         )
     used = frozenset().union(*(store.axes for store in stores))
-    return _with_affine_axes(
+    return with_affine_axes(
         Nest(tuple(axis for axis in live if axis in used or axis not in kept), tuple(stores))
     )
 
 
-def _with_affine_axes(nest: Nest) -> Nest:
+def with_affine_axes(nest: Nest) -> Nest:
     while (split := _affine_split(nest)) is not None:
         nest = split
     return nest

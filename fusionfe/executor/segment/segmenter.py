@@ -13,6 +13,7 @@ from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.search import cost, scattered_bytes
 from fusionfe.executor.schedule.work import is_quantising
 from fusionfe.executor.segment.anchors import COSTLY
+from fusionfe.executor.segment.gemms import check_gain, operands_of, with_product
 from fusionfe.executor.segment.hazards import Step, protect, races, reads, version, writes
 from fusionfe.executor.segment.horizontal import fused_horizontally
 from fusionfe.executor.segment.inline import initial_steps
@@ -226,13 +227,39 @@ class _Segmenter:
                 if saving:
                     self.refusals.append((first, second, str(refusal)))
                 continue
-            self._leave(first)
-            self._leave(second)
-            group = contract(first, second, nest)
-            self.groups.append(group)
-            self._enter(group)
-            self._propose(group, only_earlier=False)
+            self._propose(self._join(first, second, nest), only_earlier=False)
+        # Library calls keep their order, so of two products with one reader the later must join it first.
+        for group in self.groups[::-1]:
+            self._take_in_product(group)
         return self._segments()
+
+    def _join(self, first: Group, second: Group, nest: Nest) -> Group:
+        self._leave(first)
+        self._leave(second)
+        group = contract(first, second, nest)
+        self.groups.append(group)
+        self._enter(group)
+        return group
+
+    def _take_in_product(self, call: Group) -> None:
+        """A large product joins the first of its readers for which that pays. All other merges are done."""
+        if not (operands := operands_of(call.step, self.options)):
+            return
+        (result,) = writes(call.step)
+        readers = sorted(self.readers.get(result, ()), key=_position)
+        for reader in readers:
+            if isinstance(reader.step, Nest):
+                try:
+                    between(call, reader)
+                    nest = with_product(
+                        result, operands, reader.step, len(readers) > 1 or result in self.returned
+                    )
+                    check_gain(result, operands, reader.step, nest, self.options)
+                except Refusal as refusal:
+                    self.refusals.append((call, reader, str(refusal)))
+                else:
+                    self._join(call, reader, nest)
+                    return
 
     def _segments(self) -> list[Segment]:
         groups = sorted((group for group in self.groups if not group.merged_into), key=_position)

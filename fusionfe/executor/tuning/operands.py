@@ -8,8 +8,9 @@ from typing import Any
 
 from fusionfe.executor.codegen import Launch
 from fusionfe.executor.codegen.cuda_values import Magic, Operand, Service
+from fusionfe.executor.codegen.kernel_ir import TensorMap
 from fusionfe.executor.launcher import magic
-from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
+from fusionfe.executor.runtime.interface import Boxes, LoadedKernel, Runtime
 from fusionfe.executor.segment.merge import memory_of
 from fusionfe.ir.expr import Parameter
 from fusionfe.ir.graph import Initial
@@ -23,7 +24,7 @@ Kernels = Mapping[Launch, LoadedKernel]
 
 def operands_of(nest: Nest, default: Iterable[Launch]) -> tuple[Operand, ...]:
     """What all of its schedules need from the launcher. Workspaces and sizes differ between them."""
-    buffers = (access.buffer for access in nest.accesses)
+    buffers = (*nest.reads, *(store.buffer for store in nest.stores))
     shared = {name_of(buffer): _target(buffer) for buffer in buffers}
     numbers = (e for e in nest.exprs if isinstance(e, Parameter))
     services = (operand for launch in default for operand in launch.operands if isinstance(operand, Service))
@@ -38,6 +39,11 @@ def _target(buffer: Buffer) -> Buffer:
     return buffer.target if isinstance(buffer, Initial) else buffer
 
 
+def _boxes(map: TensorMap) -> Boxes:
+    x, y, z, row, matrix = (value_of(size) for size in (*map.sizes, *map.strides))
+    return Boxes(value_of(map.start), (x, y, z), (row, matrix), map.rows)
+
+
 @dataclass(frozen=True)
 class Values:
     """Of one call, by `name_of`."""
@@ -50,6 +56,8 @@ class Values:
         values = dict(self.given)
 
         def value(operand: Operand) -> Any:
+            if isinstance(operand, TensorMap):
+                return value(operand.buffer), _boxes(operand)
             if (name := name_of(operand)) not in values:
                 values[name] = self._made(operand)
             return values[name]

@@ -3,10 +3,11 @@
 
 namespace emulator {
 
-// `struct` format characters, and C for a pointer to const.
+// As in `Kernel.parameters`, and C for a pointer to const.
 template <class T> constexpr char code = sizeof(T) == 4 ? 'i' : sizeof(T) == 8 ? 'q' : '?';
 template <class T> constexpr char code<T*> = 'P';
 template <class T> constexpr char code<const T*> = 'C';
+template <> constexpr char code<TensorMap> = 'T';
 template <> constexpr char code<float> = 'f';
 template <> constexpr char code<double> = 'd';
 

@@ -3,6 +3,32 @@
 
 struct Index { unsigned x, y, z; };
 
+// The same fields are in runtime.py. A box has `rows` of 64 elements.
+struct TensorMap {
+  const char* first;
+  unsigned long long sizes[3], strides[2];  // Strides are in bytes.
+  int rows;
+};
+struct Wgmma {
+  float* sums;
+  int columns;
+  unsigned long long descriptors[2];
+  bool is_across[2], is_bf16;
+};
+constexpr int OWN_BLOCK = -1;             // As a rank in the cluster.
+constexpr unsigned ARENA_ADDRESS = 1040;  // In shared memory. It is no more aligned than is promised.
+
+struct Hopper {
+  void (*init)(void* barrier, int arrivals);
+  void (*arrive)(void* barrier_here, int rank, int bytes);
+  void (*wait)(void* barrier, unsigned parity);
+  void (*copy_box)(void* shared_here, int rank, const TensorMap* map, int x, int y, int z, void* barrier_here);
+  void (*multiply)(const Wgmma& product);
+  void (*fence)();
+  void (*commit)();
+  void (*wait_products)(int pending_groups);
+};
+
 struct Machine {
   // Those of the running thread.
   Index thread, block, block_size, grid_size;
@@ -22,6 +48,7 @@ struct Machine {
   void (*after_atomic)();
   void (*spin)();
   void (*await_earlier)();
+  const Hopper* hopper;
 };
 
 // Runs one thread of a kernel.

@@ -12,9 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusionfe.executor.runtime.arguments import ArgumentBuffer
+from fusionfe.executor.runtime.arguments import ArgumentBuffer, struct_format
 from fusionfe.executor.runtime.emulator.build import POISON, Library, build_kernel, build_scheduler
-from fusionfe.executor.runtime.interface import COUNTERS, MOST_BLOCKS, Clock, Kernel, LoadedKernel, Target
+from fusionfe.executor.runtime.interface import (
+    COUNTERS,
+    MOST_BLOCKS,
+    Boxes,
+    Clock,
+    Kernel,
+    LoadedKernel,
+    Target,
+)
 from fusionfe.executor.runtime.module_cache import ModuleCache
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.executor.runtime.targets import target_named
@@ -148,8 +156,11 @@ class _EmulatedKernel:
                 numbers[i] = 0 if value is None else value.data_ptr()
                 if value is not None and value.numel():
                     spans.append(self._span(i, value, writable=code == "P"))
+            elif code == "T":
+                numbers[i] = self._tensor_map(*value)
+                spans.append(self._span(i, value[0], writable=False))
         arguments = ArgumentBuffer(kernel.parameters)
-        struct.pack_into(kernel.parameters, arguments.values, 0, *numbers)
+        struct.pack_into(struct_format(kernel.parameters), arguments.values, 0, *numbers)
         buffers = (_Buffer * len(spans))(*spans)
         launch = _Launch(
             entry=ctypes.cast(self._library.symbols.emulator_entry, ctypes.c_void_p),
@@ -181,6 +192,17 @@ class _EmulatedKernel:
             raise self._error(f"a grid cannot have {blocks} blocks in clusters of {kernel.cluster}")
         if kernel.cooperative and blocks > resident:
             raise self._error(f"a cooperative grid of {blocks} blocks, of which only {resident} are resident")
+
+    def _tensor_map(self, tensor: torch.Tensor, boxes: Boxes) -> bytes:
+        """As in machine.h, for what the driver would take."""
+        start, sizes, strides, rows = boxes
+        first, steps = tensor.data_ptr() + 2 * start, [2 * stride for stride in strides]
+        is_aligned = not any(nbytes % 16 for nbytes in (first, *steps))
+        if not (
+            is_aligned and 0 < rows <= 256 and 0 < min(sizes) <= max(sizes) <= 2**32 and max(steps) < 2**40
+        ):
+            raise self._error(f"TMA cannot copy {boxes} from address {tensor.data_ptr():#x}")
+        return struct.pack("6Qi", first, *sizes, *steps, rows)
 
     def _span(self, parameter: int, tensor: torch.Tensor, writable: bool) -> _Buffer:
         if not tensor.is_cpu:

@@ -5,8 +5,10 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include <algorithm>
 #include <cstdarg>
 #include <cstdio>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -190,12 +192,17 @@ void cluster_wait() {
   suspend();
 }
 
-void store_to_peer(unsigned* here, int rank, unsigned value) {
-  if (rank < 0 || rank >= launch->cluster) fail("store to peer %d of a cluster of %d", rank, launch->cluster);
-  block->shared.check(here, 4);
+Block& peer_at(int rank, const char* deed) {
+  if (rank < 0 || rank >= launch->cluster) fail("%s peer %d of a cluster of %d", deed, rank, launch->cluster);
   Block& peer = block->cluster->blocks[rank];
-  if (&peer != block && !thread->waits) fail("store to peer %d before a barrier has shown that it has started", rank);
-  if (!peer.alive) fail("store to peer %d, which has exited", rank);
+  if (&peer != block && !thread->waits) fail("%s peer %d before a barrier has shown that it has started", deed, rank);
+  if (!peer.alive) fail("%s peer %d, which has exited", deed, rank);
+  return peer;
+}
+
+void store_to_peer(unsigned* here, int rank, unsigned value) {
+  block->shared.check(here, 4);
+  Block& peer = peer_at(rank, "store to");
   memcpy(peer.shared.begin + (reinterpret_cast<char*>(here) - block->shared.begin), &value, 4);
 }
 
@@ -231,6 +238,8 @@ void spin() {
   join(&Warp::spinning);
   suspend();
 }
+
+#include "hopper.h"
 
 // The scheduler.
 
@@ -349,6 +358,7 @@ bool run_grid() {
     if (*launch->error) return false;
     for (const Block& b : blocks)
       if (!finished(b)) return false;
+    if (!hopper::copies.empty()) return report("a block ended with a box on its way");
   }
   for (const Block& b : blocks)
     if (const char* p = b.shared.damage())
@@ -392,12 +402,14 @@ extern "C" __attribute__((visibility("default"))) bool emulator_run(Launch* desc
   launch = described;
   machine = {{}, {}, {unsigned(launch->threads), 1, 1}, {unsigned(launch->blocks), 1, 1}, nullptr,
              check_load, check_store, shuffle, sync_block, cluster_arrive, cluster_wait, store_to_peer,
-             copy_async, commit_copies, wait_copies, after_atomic, spin, await_earlier};
+             copy_async, commit_copies, wait_copies, after_atomic, spin, await_earlier, &hopper::functions};
   global = {launch->buffers, launch->buffers + launch->buffer_count};
   random_state = launch->seed;
   host_thread = pthread_self();
   ready_blocks.clear();
   spinning_blocks.clear();
+  hopper::copies.clear();
+  hopper::products.clear();
 
   struct sigaction action = {};
   action.sa_sigaction = on_fault;

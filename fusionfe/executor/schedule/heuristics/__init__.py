@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from fusionfe.executor.schedule.fixed_order import fixed_order
 from fusionfe.executor.schedule.heuristics.columns import as_columns, persistent_columns, streaming_columns
 from fusionfe.executor.schedule.heuristics.elementwise import elementwise, folds
+from fusionfe.executor.schedule.heuristics.gemms import gemm_bytes, gemms
 from fusionfe.executor.schedule.heuristics.invariant import in_fixed_order
 from fusionfe.executor.schedule.heuristics.matrix import Matrix
 from fusionfe.executor.schedule.heuristics.pairs import pair_bytes, pair_tile, pairs
@@ -33,7 +34,7 @@ from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest
 from fusionfe.options import CompilerOptions
 
-__all__ = ["check_window", "pair_bytes", "prepared", "rows_of", "schedules", "tiled"]
+__all__ = ["check_window", "gemm_bytes", "pair_bytes", "prepared", "rows_of", "schedules", "tiled"]
 
 _DIFFERENT_AXES = "they reduce over different axes"
 
@@ -42,7 +43,7 @@ def prepared(nest: Nest) -> Nest:
     """With softmax in one sweep, unless its rows are short and persist anyway: then rescaling costs more."""
     nest = with_moves_as_bits(nest)
     online = with_online_softmax(nest)
-    if online is nest or nest.row_ops or nest.products:
+    if online is nest or nest.row_ops or nest.products or nest.gemms:
         return nest
     rows = rows_of(online)
     return nest if len(rows.work.sweeps) > 1 and rows.elements <= 256 else online
@@ -50,6 +51,8 @@ def prepared(nest: Nest) -> Nest:
 
 def tiled(nest: Nest, options: CompilerOptions) -> Nest:
     """Unrolled, where neighbouring points have much in common."""
+    if nest.gemms:
+        return nest
     if nest.row_ops:
         return short_scan_tile(nest, options) or nest
     return (window_tile(nest) if nest.taps else pair_tile(nest, options)) or nest
@@ -83,6 +86,9 @@ def rows_of(nest: Nest) -> Matrix:
 
 def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     """The last of them needs nothing of the device, unless the nest reduces over different axes."""
+    if nest.gemms:
+        yield from gemms(nest, options)
+        return
     if nest.is_unrolled and not nest.row_ops:
         yield from (windows if nest.taps else pairs)(nest, options)
         return
