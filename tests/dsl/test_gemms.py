@@ -70,7 +70,14 @@ def column_sums(fd, x, weight, bias, residual):
         fd.add_output(result)
 
 
-TILES = [(128, 128, True), (64, 256, True), (64, 128, True), (128, 256, False), (256, 128, False), (128, 128, False)]
+TILES = [
+    (128, 128, True),
+    (64, 256, True),
+    (64, 128, True),
+    (128, 256, False),
+    (256, 128, False),
+    (128, 128, False),
+]
 
 
 @pytest.mark.parametrize("cluster", [1, 2])
@@ -102,7 +109,14 @@ def test_two_products_of_one_input_meet_in_a_tile(hopper, tile, across):
 def test_two_halves_of_one_product_meet_in_a_tile(hopper, across, is_kept):
     def define(fd, x, weight, bias):
         y = fd.ops.linear(x, weight, bias)
-        fd.add_output(narrow(fd, fd.ops.relu(fd.ops.slice(y, [0, 0, 0], [3, 50, 136])) * fd.ops.slice(y, [0, 0, 136], [3, 50, 272]), x))
+        fd.add_output(
+            narrow(
+                fd,
+                fd.ops.relu(fd.ops.slice(y, [0, 0, 0], [3, 50, 136]))
+                * fd.ops.slice(y, [0, 0, 136], [3, 50, 272]),
+                x,
+            )
+        )
         if is_kept:
             fd.add_output(y)
 
@@ -119,9 +133,13 @@ def test_interleaved_halves(hopper):
     check(define, [whole(150, 40), whole(272, 40)], hopper)
 
 
-@pytest.mark.parametrize("shapes", [((3, 140, 72), (3, 72, 136)), ((2, 3, 70, 16), (2, 3, 16, 64)), ((140, 72), (3, 72, 128))])
+@pytest.mark.parametrize(
+    "shapes", [((3, 140, 72), (3, 72, 136)), ((2, 3, 70, 16), (2, 3, 16, 64)), ((140, 72), (3, 72, 128))]
+)
 def test_batches(hopper, shapes):
-    calls = int(len(shapes[0]) == 2)  # The batch would be a part of the columns, which TMA cannot take as one dim.
+    calls = int(
+        len(shapes[0]) == 2
+    )  # The batch would be a part of the columns, which TMA cannot take as one dim.
     check(matmul_relu, [whole(*shape) for shape in shapes], hopper, calls=calls)
 
 
@@ -142,7 +160,12 @@ def test_operands_that_broadcast_and_results_of_other_dtypes(hopper):
         for result in (y, y > 1, fd.ops.cast(y, DataType.Float8_e4m3fn), fd.ops.cast(y, DataType.Double)):
             fd.add_output(result)
 
-    operands = [whole(2, 70, 1), whole(2, 1, 136, dtype=torch.float32), whole(5, 70, 136), torch.tensor([4, 1])]
+    operands = [
+        whole(2, 70, 1),
+        whole(2, 1, 136, dtype=torch.float32),
+        whole(5, 70, 136),
+        torch.tensor([4, 1]),
+    ]
     check(define, [whole(2, 70, 24), whole(136, 24), *operands], hopper)
 
 
@@ -163,7 +186,11 @@ def test_results_go_where_the_next_op_wants_them(hopper):
 
 
 def test_the_bias_is_added_before_the_rounding(hopper):
-    x, weight, bias = torch.ones(128, 8).to(BF16), torch.zeros(128, 8).to(BF16), torch.full([128], -256.0).to(BF16)
+    x, weight, bias = (
+        torch.ones(128, 8).to(BF16),
+        torch.zeros(128, 8).to(BF16),
+        torch.full([128], -256.0).to(BF16),
+    )
     weight[:, 0], weight[:, 1] = 256, 1  # bfloat16 has no 257.
     fd = recorded(linear_relu, [x, weight, bias])
     assert not fd.explain([x, weight, bias], options=hopper.options).library_calls
@@ -178,7 +205,9 @@ def test_the_error_is_within_twice_eagers_and_repeats(hopper, dtype):
         fd.add_output(narrow(fd, y, x))
         fd.add_output(fd.ops.sum(y, [0]))
 
-    inputs = [(torch.randn(shape) / 4).to(hopper.device, dtype) for shape in ((130, 1000), (136, 1000), (136,))]
+    inputs = [
+        (torch.randn(shape) / 4).to(hopper.device, dtype) for shape in ((130, 1000), (136, 1000), (136,))
+    ]
     executor = Executor(recorded(define, inputs).program, hopper.options)
     first, again = executor.run(inputs), executor.run(inputs)
     exact, eager = F.gelu(F.linear(*(x.double() for x in inputs))), F.gelu(F.linear(*inputs))
@@ -210,7 +239,9 @@ def test_an_input_is_updated_in_place(hopper):
     check(own_operand, [whole(150, 136), whole(136, 136)], hopper, calls=1)
     fd, inputs = recorded(swapped, inputs := [whole(150, 136), whole(136, 136), whole(150, 136)]), inputs
     (y,) = Executor(fd.program, hopper.options).run(own := copies(inputs, hopper.device))
-    assert torch.equal(y.cpu(), fd.execute(inputs, backend="reference")[0]) and torch.equal(own[0].cpu(), inputs[0])
+    assert torch.equal(y.cpu(), fd.execute(inputs, backend="reference")[0]) and torch.equal(
+        own[0].cpu(), inputs[0]
+    )
 
 
 def test_one_kernel_serves_many_sizes(hopper):
@@ -307,5 +338,7 @@ def test_a_kernel_starts_with_all_registers_that_its_warpgroups_share_out(tile):
     """With fewer, those that multiply would wait for theirs for ever."""
     inputs = meta((8190, 1000), (4104, 1000), (4104,), (8190, 4104))
     options = replace(PRICED, fused_products="always", force=forced(*tile, 2))
-    cubin = compile_cubin(recorded(column_sums, inputs).explain(inputs, options=options).kernels[0].source, 90)
+    cubin = compile_cubin(
+        recorded(column_sums, inputs).explain(inputs, options=options).kernels[0].source, 90
+    )
     assert (cubin.registers, cubin.spilled_bytes) == (168, 0)

@@ -561,12 +561,17 @@ def large_product(b):
     x, results = b.input([*batch, rows, depth], dtype), []
     for _ in range(rng.choice([1, 1, 2])):
         if b.chance(0.5):
-            y = ops.linear(x, b.input([count, depth], dtype), b.input([count], dtype) if b.chance(0.6) else None)
+            y = ops.linear(
+                x, b.input([count, depth], dtype), b.input([count], dtype) if b.chance(0.6) else None
+            )
         else:
             y = ops.matmul(x, b.input([*batch * b.chance(0.6), depth, count], dtype))
         if len(set(count)) == 1 and count[0] and b.chance(0.2):
             lead, half = y.ndim - 1, count[0] // 2
-            halves = (ops.strided_slice(y, [0] * lead + [n], [2**40] * lead + [n + half], [1] * y.ndim) for n in (0, half))
+            halves = (
+                ops.strided_slice(y, [0] * lead + [n], [2**40] * lead + [n + half], [1] * y.ndim)
+                for n in (0, half)
+            )
             results += [y, ops.mul(*halves)]
         else:
             is_alike = results and b.shape(results[-1]) == b.shape(y)
