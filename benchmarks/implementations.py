@@ -16,9 +16,13 @@ from .workloads import TorchFunction, Workload
 
 OURS = "fusionfe"
 PEERS = ("eager", "inductor", "tuned", "nvfuser")
-AUTOTUNED, INVARIANT = "autotuned", "invariant"
+AUTOTUNED, INVARIANT, FUSED = "autotuned", "invariant", "fused"
 # fusionfe with other options than the default. These are no peers.
-VARIANTS = {AUTOTUNED: {"autotune": True}, INVARIANT: {"batch_invariant": True}}
+VARIANTS = {
+    AUTOTUNED: {"autotune": True},
+    INVARIANT: {"batch_invariant": True},
+    FUSED: {"fused_products": True},
+}
 
 # With its file of best configurations off, Inductor tunes each kernel in the process that runs it.
 _OWN_TUNING = {"autotune_local_cache": False}

@@ -1,15 +1,16 @@
-"""fusionfe with an option turned on, beside its default: the tables, and the verdicts on autotuning."""
+"""fusionfe with an option turned on, beside its default: the tables, and the verdicts."""
 
 import statistics
 from collections.abc import Sequence
 
-from .implementations import AUTOTUNED, OURS, VARIANTS
+from .implementations import AUTOTUNED, FUSED, OURS, VARIANTS
 from .measure import Json
 from .verdicts import Verdict, geometric_mean, ratio, time_us
 
 # Two timings of one kernel may differ by this much.
 NOISE_RATIO, NOISE_US = 1.02, 0.3
 POOR_DEFAULT = 1.1
+FUSED_RATIO, FUSED_GAIN = 1.03, 1.15
 
 
 def _gain(case: Json, name: str) -> float | None:
@@ -52,7 +53,26 @@ def tables(cases: Sequence[Json]) -> list[list[list[str]]]:
 
 
 def judge(cases: Sequence[Json]) -> list[Verdict]:
-    if not (own := _having(cases, AUTOTUNED)):
+    return [*_judge_autotuning(_having(cases, AUTOTUNED)), *_judge_fused_products(_having(cases, FUSED))]
+
+
+def _judge_fused_products(own: Sequence[Json]) -> list[Verdict]:
+    if not (timed := [case for case in own if _gain(case, FUSED)]):
+        return []
+    slower = [case["name"] for case in timed if (_gain(case, FUSED) or 0) * FUSED_RATIO < 1]
+    fused = [c for c in timed if c["cells"][FUSED]["library_calls"] < c["cells"][OURS]["library_calls"]]
+    mean = geometric_mean(_gain(case, FUSED) for case in fused) or 0
+    criteria = [
+        (f"none over {FUSED_RATIO}x the default", not slower, ", ".join(slower) or f"{len(timed)} measured"),
+        ("half of the rows fuse", 2 * len(fused) >= len(timed), f"{len(fused)} of {len(timed)}"),
+        (f"those are {FUSED_GAIN}x as fast", mean >= FUSED_GAIN, f"{mean:.2f}x"),
+    ]
+    state = "PASS" if len(timed) == len(own) else "PARTIAL"
+    return [Verdict(f"fused: {text}", state if holds else "FAIL", detail) for text, holds, detail in criteria]
+
+
+def _judge_autotuning(own: Sequence[Json]) -> list[Verdict]:
+    if not own:
         return []
     times = {
         c["name"]: (time_us(c, OURS) or 0, time_us(c, AUTOTUNED) or 0) for c in own if _gain(c, AUTOTUNED)

@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -28,6 +28,9 @@ class Options:
     batch_invariant: bool = False
     """In generated kernels, a row's result has the same bits whatever its place and the batch's size."""
 
+    fused_products: bool = False
+    """Large 16-bit products join the work after them on sm_90. Those kernels have not yet run on a GPU."""
+
     shared_gpu: bool | None = None
     """No kernel needs the whole GPU at once, so none waits for another stream's kernels, such as NCCL's.
 
@@ -35,7 +38,7 @@ class Options:
     """
 
     def __post_init__(self) -> None:
-        for name in ("autotune", "batch_invariant"):
+        for name in ("autotune", "batch_invariant", "fused_products"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}")
         if self.shared_gpu not in (True, False, None):
@@ -50,10 +53,7 @@ class CompilerOptions(Options):
     dependent_launches: bool = False  # Short kernels start before those ahead of them have ended.
     planned_for: Target | None = None  # in place of the GPU that runs the kernels
     verify: bool = field(default_factory=lambda: os.environ.get("FUSIONFE_VERIFY") == "1")
-    fused_products: Literal["never", "priced", "always"] = field(
-        default_factory=lambda: "priced" if os.environ.get("FUSIONFE_FUSED_PRODUCTS") == "1" else "never"
-    )
-    """Whether large products join the work after them. Those kernels have not yet run on a GPU."""
+    prices_products: bool = True  # Without it, each large product that can be generated is.
     force: Callable[[Any, Any], Any] | None = None
     """Gets a nest and its default schedule, and gives the schedule to use, or None for the default."""
 

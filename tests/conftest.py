@@ -49,11 +49,11 @@ def device(backend):
 
 @pytest.fixture(params=BACKENDS[1:])
 def hopper(request, monkeypatch):
-    """A `device`, and `options` under which any large product that can is generated, for four SMs of an H100."""
+    """A `device`, and `options` that generate every large product, for four SMs of an H100."""
     target = replace(target_named("h100"), sms=4)
     if request.param == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm_90")
-    options = CompilerOptions(fused_products="always", planned_for=target)
+    options = CompilerOptions(fused_products=True, prices_products=False, planned_for=target)
     monkeypatch.setenv("FUSIONFE_BACKEND", request.param)
     monkeypatch.setattr("fusionfe.options.DEFAULT", options)
     monkeypatch.setattr("fusionfe.executor.dispatch.emulator_runtime", lambda: emulator_runtime(target))

@@ -9,6 +9,7 @@ from . import channel_norms, row_norms, simple, softmax
 from .base import DropoutWorkload, Workload
 from .functions import TorchFunction
 from .ordering import ORDERING
+from .products import PRODUCTS
 from .quantization import QUANTIZATION
 from .reuse import REUSE
 from .third import THIRD
@@ -118,7 +119,7 @@ SECOND: list[Workload] = [
     simple.SumMiddle((4096, 3, 1024)),
 ]
 
-SWEEPS = ("ordering", "reuse")
+SWEEPS = ("ordering", "products", "reuse")
 """The sets that vary one kind of work, and in which no row may lose to a peer."""
 
 SETS = {
@@ -126,6 +127,7 @@ SETS = {
     "second": SECOND,
     "third": THIRD,
     "ordering": ORDERING,
+    "products": PRODUCTS,
     "quantization": QUANTIZATION,
     "reuse": REUSE,
     "all": MAIN + SECOND + THIRD,

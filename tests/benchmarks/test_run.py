@@ -12,7 +12,18 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import caches, host, implementations, measure, publish, report, timing, verdicts, workloads
+from benchmarks import (
+    caches,
+    host,
+    implementations,
+    measure,
+    publish,
+    report,
+    timing,
+    variants,
+    verdicts,
+    workloads,
+)
 from benchmarks.workloads import row_norms, simple
 from fusionfe import Options
 
@@ -153,6 +164,20 @@ def test_variants_beside_the_default(run, monkeypatch, capsys, tmp_path):
 
     sabotage(monkeypatch, "autotuned", functools.partial(lambda inputs: [torch.zeros(3)], []))
     assert run("sum_rows", "--autotune")[0] == 1
+
+
+def test_verdicts_on_fused_products():
+    def case(name, us, calls):
+        cells = {"fusionfe": {"us": 100, "library_calls": 1}, "fused": {"us": us, "library_calls": calls}}
+        return {"name": name, "cells": cells}
+
+    def verdicts(*cases):
+        return [(verdict.state, verdict.detail) for verdict in variants.judge(cases)]
+
+    passing = [("PASS", "2 measured"), ("PASS", "1 of 2"), ("PASS", "1.25x")]
+    assert verdicts(case("a", 80, 0), case("b", 102, 1)) == passing
+    failing = [("FAIL", "a"), ("FAIL", "1 of 3"), ("FAIL", "0.96x")]
+    assert verdicts(case("a", 104, 0), case("b", 100, 1), case("c", 50, 1)) == failing
 
 
 def test_no_case_starts_after_the_time_limit(run):

@@ -77,7 +77,7 @@ def small(workload):
     )
 
 
-@each(map(small, THIRD + SETS["quantization"][::6]))
+@each(map(small, THIRD + SETS["quantization"][::6] + SETS["products"][::4]))
 def test_third_set_matches_eager(workload, monkeypatch):
     monkeypatch.setenv("FUSIONFE_BACKEND", "reference")
     workload = pickle.loads(pickle.dumps(workload))

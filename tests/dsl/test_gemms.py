@@ -18,7 +18,7 @@ from tests.executor.test_schedules import copies, recorded
 
 F16, BF16 = torch.float16, torch.bfloat16
 H100 = target_named("h100")
-PRICED = CompilerOptions(fused_products="priced", planned_for=H100)
+PRICED = CompilerOptions(fused_products=True, planned_for=H100)
 
 
 def whole(*shape, dtype=BF16, most=2):
@@ -326,7 +326,7 @@ def test_products_are_priced():
     [
         *({"planned_for": target_named(card)} for card in ("a100", "b200", "rtx5090")),
         {"shared_gpu": True},
-        {"fused_products": "never"},
+        {"fused_products": False},
     ],
 )
 def test_elsewhere_cublas_stays(options):
@@ -337,7 +337,7 @@ def test_elsewhere_cublas_stays(options):
 def test_a_kernel_starts_with_all_registers_that_its_warpgroups_share_out(tile):
     """With fewer, those that multiply would wait for theirs for ever."""
     inputs = meta((8190, 1000), (4104, 1000), (4104,), (8190, 4104))
-    options = replace(PRICED, fused_products="always", force=forced(*tile, 2))
+    options = replace(PRICED, prices_products=False, force=forced(*tile, 2))
     cubin = compile_cubin(
         recorded(column_sums, inputs).explain(inputs, options=options).kernels[0].source, 90
     )

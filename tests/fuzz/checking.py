@@ -46,8 +46,8 @@ def _fuses_products(case):
 
 
 def _options(case, target):
-    fused = "always" if _fuses_products(case) else "never"
-    options = CompilerOptions(verify=True, literal_shapes=case.literal_shapes, fused_products=fused)
+    options = CompilerOptions(verify=True, literal_shapes=case.literal_shapes)
+    options = replace(options, fused_products=_fuses_products(case), prices_products=False)
     if any(f".{op}(" in line for op in ("linear", "aten", "broadcast") for line in case.lines):
         options = replace(options, launch_bytes=16)  # Or these would get no register tiles.
     if not case.schedules:

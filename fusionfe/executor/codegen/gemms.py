@@ -328,7 +328,7 @@ class GemmLowering:
         combine: Combine,
         partials: dict[Combine, Partials],
     ) -> None:
-        """The first of the lanes that have merged stores their partial result, at the places that it keeps."""
+        """Of the lanes that have merged, the first stores their partial result at the places it keeps."""
         layout, builder, own = self.layout, self.builder, partials[combine]
         parts = {
             BATCH: tile.batch,

@@ -41,7 +41,7 @@ def operands_of(step: Step, options: CompilerOptions) -> Operands | None:
     """If it is a library call for a product that could be generated."""
     # A kernel gives each SM a fixed share of the tiles, so it would take twice as long if one SM were held.
     is_allowed = options.target.arch == 90 and not (options.shared_gpu or options.batch_invariant)
-    if options.fused_products == "never" or not is_allowed:
+    if not (options.fused_products and is_allowed):
         return None
     if (
         not isinstance(step, Call)
@@ -132,7 +132,7 @@ def check_gain(
         joined = cost(nest, options)
     except Infeasible as reason:
         raise Refusal(str(reason)) from None
-    if options.fused_products == "always":
+    if not options.prices_products:
         return
     # This is the one guard, so that symbolic sizes which become small get cuBLAS again.
     if product(axis.extent for axis in nest.axes) < 4 * SLAB * SLAB * options.target.sms:
