@@ -55,6 +55,18 @@ def test_max_pool_saves_a_byte_a_window(device, compiled, left_to_aten, settings
     assert dtype == torch.int8
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_relu_saves_a_byte_unless_its_result_is_kept(device, compiled, left_to_aten, dynamic):
+    left_to_aten.add("mm")
+    x, weight = leaf(2, 9, 4, device=device), leaf(4, 12, device=device)
+    x.detach()[0, 0], x.detach()[1, 1, 1] = 0, torch.nan
+    run = functools.partial(compiled, dynamic=dynamic)
+    saved = compare(run, lambda x, w: ((x @ w).relu_() * 2) @ w.T, x, weight)
+    assert sorted(dtype.itemsize for dtype, _ in saved) == [1, 4]
+    saved = compare(run, lambda x, w: (x @ w).relu() @ w.T, x, weight)
+    assert [dtype for dtype, _ in saved] == [torch.float32]
+
+
 NORMS = {
     "batch": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True).relu_(),
     "group": lambda x, w, b: F.silu(F.group_norm(x, 2, w, b)),

@@ -97,6 +97,8 @@ def partition(
     forward = _forward_nodes(graph, num_fwd_outputs)
     for node in fused(*recomputation.NORMS):
         recomputation.repeat_norm_in_backward(node, forward)
+    for node in fused(aten.threshold_backward.default):
+        recomputation.let_signs_be_saved(node, forward)
     for node in calls(graph, aten.eq.Tensor):
         _save_searched_values(node, forward)
     speed_up(graph)  # Late, as it merges nodes of the backward with their equals in the forward.

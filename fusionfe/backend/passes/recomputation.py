@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from fusionfe import torch_private
 from fusionfe.backend.passes.rewrites import CASTS
-from fusionfe.fx.editing import Before, calls, picks
+from fusionfe.fx.editing import Before, calls, picks, reachable, source
 from fusionfe.fx.rules import norms, rule_for
 from fusionfe.fx.traced import example, is_random, is_view, same, traced
 
@@ -94,6 +94,21 @@ def repeat_norm_in_backward(norm: Any, forward: set[Node]) -> None:
         repeated = _repeated(norm, parts, min(user for user, _ in readers))
         for user, read in readers:
             user.replace_input_with(read, repeated)
+
+
+def let_signs_be_saved(backward: Any, forward: set[Node]) -> None:
+    """ReLU's backward can do with a byte, which is less than a result that nothing else keeps."""
+    grad, x, threshold = backward.args
+    relu = source(x)
+    if relu.target is not aten.relu.default or relu not in forward:
+        return
+    views = reachable([relu], lambda node: (user for user in node.users if is_view(user.target)))
+    readers = {user for view in views for user in view.users} - views - {backward}
+    if all(user in forward and (_is_pointwise(user) or is_random(user.target)) for user in readers):
+        before, result = Before(backward), traced(backward)
+        is_off = before.call(aten.le.Scalar, x, threshold)
+        zero = before.call(aten.scalar_tensor.default, 0, dtype=result.dtype, device=result.device)
+        before.replace_with(before.node(aten.where.self, (is_off, zero, grad), result))
 
 
 def _is_pointwise(node: Node) -> bool:
