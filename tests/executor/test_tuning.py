@@ -19,6 +19,7 @@ from fusionfe.executor.runtime.emulator.runtime import _EmulatedKernel
 from fusionfe.executor.tuning import search, trial
 from fusionfe.options import CompilerOptions
 from fusionfe.prims import reports
+from tests.dsl.test_gemms import column_sums, whole
 from tests.executor.test_schedules import backward_inputs, norm_backward, recorded, softmax
 
 TUNED = Options(autotune=True)
@@ -102,6 +103,21 @@ def test_the_fastest_is_used_from_the_first_call_on(clock):
     assert "Autotuned" in report._repr_html_()
     assert not fd.explain(inputs, "tiny").kernels[0].tuning
     assert not fd.explain(inputs, "a100", options=TUNED).kernels[0].tuning
+
+
+@pytest.mark.parametrize("hopper", ["emulator"], indirect=True)
+def test_a_large_product_is_tuned_and_found_again(clock, hopper, monkeypatch):
+    monkeypatch.setattr(emulator_runtime(hopper.options.target), "clock", clock)
+    inputs = [whole(150, 24), whole(136, 24), whole(136), whole(150, 136)]
+    fd, options = recorded(column_sums, inputs), replace(hopper.options, autotune=True, verify=False)
+    for is_stored in (False, True):
+        winners._found.clear()
+        hits = fusionfe.stats().executable_cache_hits
+        results, launched = launched_by(clock, Executor(fd.program, options).run, inputs)
+        assert launched[-2:] == clock.fastest and len(clock.times) == 4
+        assert fusionfe.stats().executable_cache_hits == hits + is_stored
+        assert all(map(torch.equal, results, fd.execute(inputs, backend="reference")))
+    assert not fd.explain(inputs, options=options).kernels[0].tuning.wrong
 
 
 def test_a_gain_within_the_noise_keeps_the_default(clock):

@@ -30,7 +30,12 @@ def check(case, backend="emulator"):
         runtime = emulator_runtime(replace(target_named("h100"), sms=4))
     options = _options(case, runtime.target)
     executor = Executor(program, options, functools.partial(_counted, seen))
-    with _counting(seen), mock.patch.object(dispatch, "runtime_for", lambda *arguments: runtime):
+    with (
+        _counting(seen),
+        mock.patch.object(dispatch, "runtime_for", lambda *arguments: runtime),
+        # In oneDNN's bfloat16 products, a row's NaN may reach the row before it.
+        torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None),
+    ):
         for number, call in enumerate(case.calls):
             try:
                 _check_call(program, executor, call, backend, device, seen)

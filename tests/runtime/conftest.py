@@ -31,7 +31,9 @@ def kernel():
 
     def make(declarations, body, threads=64, preamble="", **launch):
         codes = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
+        codes["TensorMap"] = "T"
         parameters = "".join("P" if "*" in d else codes[d.split()[0]] for d in declarations.split(","))
+        declarations = declarations.replace("TensorMap", "const __grid_constant__ TensorMap")
         source = (
             f'#include "vector.cuh"\n{preamble}\n'
             f'extern "C" __global__ void __launch_bounds__({threads}) example({declarations}) {{\n'

@@ -119,7 +119,19 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* f, int th
 }
 int cuOccupancyMaxActiveClusters(int* clusters, Function* f, const Config* c) { return *clusters = 7, refusal(f, c); }
 
-// Every kernel's parameters are (int, pointer, float, double).
+// The map's first word gets the address, and its description goes where a launch's does.
+int cuTensorMapEncodeTiled(uint64_t* map, int type, unsigned rank, void* address, const uint64_t* sizes,
+                           const uint64_t* strides, const unsigned* box, const unsigned* steps, int interleave,
+                           int swizzle, int, int fill) {
+  if (!contexts.back()) return INVALID_CONTEXT;
+  if (rank != 3 || (uint64_t(address) | strides[0] | strides[1]) % 16 || interleave || fill) return INVALID_VALUE;
+  if (steps[0] * steps[1] * steps[2] != 1) return INVALID_VALUE;
+  snprintf(launched, sizeof launched, "type %d sizes %zux%zux%zu strides %zu %zu box %ux%ux%u swizzle %d", type,
+           sizes[0], sizes[1], sizes[2], strides[0], strides[1], box[0], box[1], box[2], swizzle);
+  return *map = uint64_t(address), OK;
+}
+
+// Every kernel's parameters are (int, pointer or tensor map, float, double).
 int cuLaunchKernelEx(const Config* c, Function* f, void** a, void**) {
   if (int status = refusal(f, c)) return status;
   snprintf(launched, sizeof launched, "%ux%u shared %u cluster %u cooperative %u stream %zu: %d %zu %g %g",

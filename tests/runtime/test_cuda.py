@@ -16,6 +16,7 @@ import torch
 
 from fusionfe import torch_private
 from fusionfe.executor.runtime import COUNTERS, cuda, module_cache, target_named
+from fusionfe.executor.runtime.interface import Boxes
 
 # A process loads one driver for good, so the first test runs the others in a process of their own.
 MOCK = os.environ.get("FUSIONFE_TEST_MOCK_DRIVER")
@@ -87,6 +88,16 @@ class TestRuntime:
         for mock.stream, tensor, address in [(0, x, x.data_ptr()), (2**46, None, 0)]:
             function(-5, tensor, 1.5, 0.25)
             assert mock.launched() == f"48x64 {expected} stream {mock.stream}: -5 {address} 1.5 0.25"
+
+    def test_a_tensor_map_follows_its_tensor(self, mock, kernel):
+        k = kernel("int n, TensorMap map, float a, double b", "", preamble='#include "hopper.cuh"')
+        function, boxes = mock.runtime.load([k])[0].bind(1), Boxes(8, (72, 5, 2), (80, 400), 128)
+        first, second = torch.zeros(2, 1000, dtype=torch.bfloat16)
+        mock.runtime.tensor_map(first.data_ptr(), boxes)
+        assert mock.launched() == "type 9 sizes 72x5x2 strides 160 800 box 64x128x1 swizzle 3"
+        for x in (first, second, first):
+            function(-5, (x, boxes), 1.5, 0.25)
+            assert mock.launched().endswith(f": -5 {x[8:].data_ptr()} 1.5 0.25")
 
     def test_a_smaller_kernel_of_the_same_source_takes_no_memory_away(self, mock):
         large, before = mock.load(shared_bytes=200000), mock.driver.mock_modules()
