@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from fusionfe import torch_private
 from fusionfe.backend.passes import logits
 from fusionfe.backend.passes.logits import loop
+from tests.backend.memory import peak_bytes, with_kernels
 from tests.backend.scenarios import leaf, ramp, with_grads, without_emulator
 
 BATCH, LENGTH, WIDTH, CLASSES = 5, 14, 4, 67
@@ -139,6 +140,23 @@ def test_nothing_as_large_as_the_logits_is_made(device, compiled):
         with torch_private.intercepting_ops(watch):
             run(*args)
     assert max(sizes) == 18 * CLASSES
+
+
+@with_kernels
+@pytest.mark.parametrize("name", ["mean", "each_row"])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_one_chunk_is_held_at_a_time(device, compiled, monkeypatch, name, has_gradients):
+    rows, classes = 64, 8200  # A chunk is too large to be kept as a spare temporary.
+    monkeypatch.setattr(loop, "_FEWEST_ROWS", rows)
+
+    def fn(x, w, bias, y):
+        return LOSSES[name][0](F.linear(x, w, bias), y)
+
+    args = [leaf(*shape, device=device) for shape in [(3, rows, WIDTH), (classes, WIDTH), (classes,)]]
+    args.append(torch.randint(classes, [3, rows], device=device))
+    run, eager = map(with_grads if has_gradients else torch.no_grad(), (compiled(fn), fn))
+    assert peak_bytes(lambda: run(*args), device) < (1.25 + has_gradients) * rows * classes * 4
+    torch.testing.assert_close(run(*args), eager(*args), rtol=1e-4, atol=1e-4)
 
 
 @without_emulator

@@ -44,6 +44,7 @@ class Loop:
     nodes: dict[Node, _Op]
     operands: list[Node]
     results: list[Node]
+    product: Node
     factor: Node | None  # It is taken to be 1.
     groups: int  # of rows, which no op mixes
     bounds: list[int]  # of the chunks, in groups
@@ -121,7 +122,8 @@ def plan_loop(product: Node, region: set[Node], results: list[Node], factor: Nod
     ops = {x: _Op(x.target, x.args, x.kwargs, roles.get(x), rows.fill_value(x)) for x in nodes}
     read = (x for node in nodes for x in (rows.operands(node) if node in roles else node.all_input_nodes))
     operands = [x for x in dict.fromkeys(read) if x not in ops and x is not factor]
-    return Loop(ops, operands, results, factor, groups, bounds, costs.distinct_bytes(traced(product)) - held)
+    saving = costs.distinct_bytes(traced(product)) - held
+    return Loop(ops, operands, results, product, factor, groups, bounds, saving)
 
 
 def _roles(product: Node, nodes: list[Node], groups: int) -> dict[Node, Role] | None:
@@ -147,9 +149,12 @@ class _Chunk:
     ) -> None:
         self._groups, self._edit, self._whole, self._start, self._end = loop.groups, edit, whole, start, end
         self.made: dict[Node, Node] = {}
-        for node, op in loop.nodes.items():
+        # These products end the definition, so whatever is read after one would have to be stored.
+        for node, op in sorted(loop.nodes.items(), key=lambda item: item[1].role is Role.SUM_OF_PRODUCTS):
             if op.role is not None:
                 self.made[node] = self._write(op, traced(node), earlier.get(node))
+        # In one definition, small kernels of different chunks would merge, and hold all their logits at once.
+        self.made[loop.product].meta["outside_because"] = "it starts a chunk of a large product"
 
     def _write(self, op: _Op, like: torch.Tensor, total: Node | None) -> Node:
         edit = self._edit
