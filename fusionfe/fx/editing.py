@@ -74,6 +74,13 @@ class Before:
         with mode, torch_private.python_dispatcher():
             return self.node(op, args, op(*map_arg(args, traced), **kwargs), **kwargs)
 
+    def reshaped(self, x: Node, shape: list[int]) -> Node:
+        if list(traced(x).shape) == shape:
+            return x
+        if not traced(x).is_contiguous():
+            x = self.call(torch.ops.aten.clone.default, x, memory_format=torch.contiguous_format)
+        return self.call(torch.ops.aten.view.default, x, shape)
+
     def trace(self, function: Callable[..., Any], operands: Sequence[Node], decompositions: Any) -> Any:
         """Adds the ops that the function calls on these nodes' values, and gives the nodes of its result."""
         fakes = list(map(traced, operands))

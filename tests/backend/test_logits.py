@@ -6,8 +6,10 @@ import torch._functorch.config
 import torch.nn.functional as F
 
 from fusionfe import torch_private
+from fusionfe.backend.cudagraphs import section
 from fusionfe.backend.passes import logits
-from fusionfe.backend.passes.logits import loop
+from fusionfe.backend.passes.logits import loop, overwriting
+from tests.backend import simulated_graphs
 from tests.backend.memory import peak_bytes, with_kernels
 from tests.backend.scenarios import leaf, ramp, with_grads, without_emulator
 
@@ -60,12 +62,25 @@ LOSSES = {
         lambda z, y: entropy(z, y, weight=weights(z), label_smoothing=0.1, reduction="sum"),
         AT_ONCE,
     ),
+    "weighted_mean": (lambda z, y: entropy(z, y, weight=weights(z)), AT_ONCE),
+    "a_class_ignored": (lambda z, y: entropy(z, y % 3, ignore_index=1), AT_ONCE),
     "capped_smooth": (lambda z, y: entropy(3 * torch.tanh(z / 3), y, label_smoothing=0.2), AT_ONCE),
     "shifted": (lambda z, y: entropy(z[:, :-1].contiguous(), y[:, 1:]), [9, 0]),
     "masked_by_hand": (lambda z, y: (entropy(z, y, reduction="none") * (y.flatten() % 2)).sum() / 7, AT_ONCE),
     "with_z_loss": (lambda z, y: entropy(z, y) + 0.1 * z.logsumexp(-1).square().mean(), AT_ONCE),
     "perplexity": (lambda z, y: (entropy(z, y) / 4).exp(), AT_ONCE),
+    "several_labels": (
+        lambda z, y: z.log_softmax(-1).gather(-1, torch.stack([y, y + 1], -1) % 9).mean(),
+        AT_ONCE,
+    ),
+    "last_classes_dropped": (lambda z, y: entropy(z[..., :60], y % 60), AT_ONCE),
+    "neighbours_added": (lambda z, y: entropy(z[..., 1:] + z[..., :-1], y % 60), AT_ONCE),
+    "own_best_label": (lambda z, y: entropy(z, z.argmax(-1)), AT_ONCE),
     "each_row": (lambda z, y: entropy(z, y, reduction="none"), AGAIN),
+    "each_row_weighted_smooth": (
+        lambda z, y: entropy(z, y, weight=weights(z), label_smoothing=0.1, reduction="none"),
+        AGAIN,
+    ),
     "clipped_gradient": (lambda z, y: entropy(Clipped.apply(z), y), AGAIN),
     "rows_weigh_each_other": (lambda z, y: entropy(z, y, reduction="none").logsumexp(0), WHOLE),
     "columns_too": (lambda z, y: entropy(z, y) + z.flatten(0, 1).logsumexp(0).mean(), WHOLE),
@@ -146,27 +161,159 @@ def test_nothing_as_large_as_the_logits_is_made(device, compiled):
 @pytest.mark.parametrize("name", ["mean", "each_row"])
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_one_chunk_is_held_at_a_time(device, compiled, monkeypatch, name, has_gradients):
-    rows, classes = 64, 8200  # A chunk is too large to be kept as a spare temporary.
+    # A chunk is too large to be kept as a spare temporary, and its products too wide to become our kernels.
+    rows, width, classes = 1024, 24, 520
     monkeypatch.setattr(loop, "_FEWEST_ROWS", rows)
 
     def fn(x, w, bias, y):
         return LOSSES[name][0](F.linear(x, w, bias), y)
 
-    args = [leaf(*shape, device=device) for shape in [(3, rows, WIDTH), (classes, WIDTH), (classes,)]]
+    args = [leaf(*shape, device=device) for shape in [(3, rows, width), (classes, width), (classes,)]]
     args.append(torch.randint(classes, [3, rows], device=device))
     run, eager = map(with_grads if has_gradients else torch.no_grad(), (compiled(fn), fn))
-    assert peak_bytes(lambda: run(*args), device) < (1.25 + has_gradients) * rows * classes * 4
+    assert peak_bytes(lambda: run(*args), device) < 1.75 * rows * classes * 4
     torch.testing.assert_close(run(*args), eager(*args), rtol=1e-4, atol=1e-4)
 
 
 @without_emulator
-def test_repeated_and_second_backward(device, compiled, check):
+@pytest.mark.parametrize(
+    "name", ["mean", "capped_smooth", "shifted", "own_best_label", "neighbours_added", "each_row"]
+)
+def test_writing_over_the_logits_takes_no_further_pass(device, compiled, graphs, monkeypatch, name):
+    rows, width, classes = 256, 64, 16384
+    monkeypatch.setattr(loop, "_FEWEST_ROWS", rows)
+
+    def fn(x, w, y):
+        return LOSSES[name][0](F.linear(x, w), y)
+
+    def planned_bytes():
+        torch.compiler.reset()
+        graphs.clear()
+        args = leaf(2, rows, width, device=device), leaf(classes, width, device=device)
+        with_grads(compiled(fn))(*args, torch.randint(classes, [2, rows], device=device))
+        return sum(report.nbytes for graph in graphs for report in graph.explain())
+
+    in_place = planned_bytes()
+    monkeypatch.setattr(overwriting, "find_gradient", lambda *_: None)
+    assert 0 < in_place < planned_bytes() + rows * classes
+
+
+class LateLookup(torch.autograd.Function):
+    """A loss whose backward looks up a probability after it has made the logits' gradient."""
+
+    @staticmethod
+    def forward(ctx, x, w, scale, y):
+        z = x @ w.T
+        total = z.logsumexp(-1, keepdim=True)
+        ctx.save_for_backward(x, w, z - total, y)
+        return total.sum() + scale.sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, w, logarithms, y = ctx.saved_tensors
+        slopes = logarithms.exp() * gradient
+        return slopes @ w, slopes.T @ x, logarithms.gather(-1, y) * gradient, None
+
+
+@without_emulator
+def test_a_lookup_after_the_gradient_sees_the_logits(device, compiled, check, graphs):
+    def fn(x, w, scale, y):
+        return LateLookup.apply(x, w, scale, y)
+
+    def args():
+        floats = (leaf(*shape, device=device) for shape in [(64, WIDTH), (CLASSES, WIDTH), (64, 1)])
+        return *floats, torch.randint(CLASSES, [64, 1], device=device)
+
+    check(with_grads(compiled(fn)), with_grads(fn), args)
+    assert products(graphs) == AT_ONCE
+
+
+@without_emulator
+def test_tied_weights_and_accumulated_gradients(device, compiled, check, graphs):
+    def fn(w, bias, y):
+        return entropy(F.linear(F.embedding(y.roll(1, 1) % CLASSES, w).tanh(), w, bias), y)
+
+    def accumulating(fn):
+        def run(_, w, bias, y):
+            # All the forwards come first, so none may write to what another has saved.
+            losses = [fn(w, bias, y.roll(step, 0) // (step + 1) % CLASSES) for step in range(4)]
+            for step, loss in enumerate(losses):
+                (loss / (step + 1)).backward()
+            return *losses, w.grad, bias.grad
+
+        return run
+
+    check(accumulating(compiled(fn)), accumulating(fn), lambda: make(device))
+    assert products(graphs) == AT_ONCE
+
+
+@without_emulator
+@pytest.mark.parametrize("frozen", [0, 1], ids=["input", "weight"])
+def test_a_frozen_operand(device, compiled, check, graphs, frozen):
     def fn(x, w, bias, y):
-        return entropy(F.linear(x.tanh(), w, bias), y)
+        return entropy(F.linear(x, w, bias), y)
+
+    def args():
+        return [x.detach() if place == frozen else x for place, x in enumerate(make(device))]
+
+    check(with_grads(compiled(fn)), with_grads(fn), args)
+    assert products(graphs) == [8, 0]
+
+
+@without_emulator
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_all_labels_ignored(device, compiled, check, reduction):
+    def fn(x, w, bias, y):
+        return entropy(F.linear(x, w, bias), y, reduction=reduction)
+
+    def args():
+        *floats, y = make(device)
+        return *floats, y.fill_(-100)
+
+    check(with_grads(compiled(fn)), with_grads(fn), args)
+
+
+@without_emulator
+def test_dynamic_sizes_keep_the_logits_whole(device, compiled, check, graphs):
+    def fn(x, w, bias, y):
+        return entropy(F.linear(x, w, bias), y)
+
+    def args(batch):
+        x, w, bias, y = make(device)
+        return x[:batch].detach().requires_grad_(), w, bias, y[:batch].clone()
+
+    run = with_grads(compiled(fn))
+    for batch in (5, 3, 2):
+        check(run, with_grads(fn), lambda batch=batch: args(batch))
+    assert products(graphs) == AT_ONCE + WHOLE
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def test_in_cuda_graphs(device, compiled, graphs, monkeypatch):
+    monkeypatch.delenv("FUSIONFE_BACKEND", raising=False)
+    monkeypatch.setattr(section, "why_no_gain", lambda *_: None)
+    if device == "cpu":
+        simulated_graphs.install(monkeypatch)
+
+    def fn(x, w, bias, y):
+        return entropy(F.linear(x, w, bias), y)
+
+    run = with_grads(compiled(fn, mode="reduce-overhead"))
+    for _ in range(5):
+        args = make(device)
+        torch.testing.assert_close(run(*args), with_grads(fn)(*args), rtol=1e-4, atol=1e-5)
+    assert products(graphs) == AT_ONCE and graphs[0].cuda_graphs.replays
+
+
+@without_emulator
+@pytest.mark.parametrize("name", ["mean", "each_row"])
+def test_repeated_and_second_backward(device, compiled, check, graphs, name):
+    def fn(x, w, bias, y):
+        return LOSSES[name][0](F.linear(x.tanh(), w, bias), y)
 
     def penalised(fn):
         def run(*args):
-            loss = fn(*args)
+            loss = fn(*args).sum()
             twice = [torch.autograd.grad(loss * n, args[1], retain_graph=True)[0] for n in (2, 3)]
             (slope,) = torch.autograd.grad(loss, args[0], create_graph=True)
             return *twice, *torch.autograd.grad((slope * ramp(slope)).sum(), args[:3])
@@ -174,6 +321,7 @@ def test_repeated_and_second_backward(device, compiled, check):
         return run
 
     check(penalised(compiled(fn)), penalised(fn), lambda: make(device))
+    assert products(graphs)[:2] == LOSSES[name][1]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

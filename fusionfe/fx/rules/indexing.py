@@ -126,6 +126,12 @@ def _gather(out: Result, x: Value, dim: int, index: Value, **_: Any) -> Value:
     return x.copied("gather", index.shape, index.handle, dim).reshape(out.shape)
 
 
+@rule()
+def gather_ahead(out: Result, x: Value, dim: int, index: Value) -> Value:
+    """It is stored before its readers run, so that their kernel may overwrite x."""
+    return _gather(out, x, dim, index).copied("segment_set", out.shape)
+
+
 @rule("aten.index_select", unless=is_empty)
 def _index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
     x = as_vector(x)

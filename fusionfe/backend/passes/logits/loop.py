@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fusionfe import torch_private
-from fusionfe.backend.passes.logits import rows
+from fusionfe.backend.passes.logits import overwriting, rows
 from fusionfe.backend.passes.logits.rows import Role
 from fusionfe.backend.passes.rewrites import has_widening_product
 from fusionfe.fx import costs
@@ -45,10 +45,11 @@ class Loop:
     operands: list[Node]
     results: list[Node]
     product: Node
+    gradient: Node | None  # of the product, if it can take the product's memory
     factor: Node | None  # It is taken to be 1.
     groups: int  # of rows, which no op mixes
     bounds: list[int]  # of the chunks, in groups
-    saving: int  # bytes
+    saving: int  # bytes, at least
 
     def values(self) -> list[torch.Tensor]:
         """Of the results. Sums stay in float32."""
@@ -78,7 +79,7 @@ class Loop:
         joined = edit.call(
             aten.cat.default, [x.made[node] for x in chunks], rows.row_dims(shape, self.groups) - 1
         )
-        return _reshaped(edit, joined, shape)
+        return edit.reshaped(joined, shape)
 
 
 def plan_loop(product: Node, region: set[Node], results: list[Node], factor: Node | None) -> Loop | None:
@@ -115,7 +116,7 @@ def plan_loop(product: Node, region: set[Node], results: list[Node], factor: Nod
         return None
     step = _TILE if groups >= _TILE * chunks else 1
     bounds = [*range(0, groups, math.ceil(groups / chunks / step) * step), groups]
-    # A chunk's gradient lies beside it.
+    # At most. A chunk's gradient may have to lie beside it.
     held = 2 * costs.distinct_bytes(traced(product)) * bounds[1] // groups
     # A sum is needed anyway, but perhaps not in float32.
     held += sum(traced(x).numel() * (2 if roles[x] in _SUMS else traced(x).element_size()) for x in results)
@@ -123,7 +124,8 @@ def plan_loop(product: Node, region: set[Node], results: list[Node], factor: Nod
     read = (x for node in nodes for x in (rows.operands(node) if node in roles else node.all_input_nodes))
     operands = [x for x in dict.fromkeys(read) if x not in ops and x is not factor]
     saving = costs.distinct_bytes(traced(product)) - held
-    return Loop(ops, operands, results, product, factor, groups, bounds, saving)
+    gradient = overwriting.find_gradient(product, roles)
+    return Loop(ops, operands, results, product, gradient, factor, groups, bounds, saving)
 
 
 def _roles(product: Node, nodes: list[Node], groups: int) -> dict[Node, Role] | None:
@@ -151,8 +153,14 @@ class _Chunk:
         self.made: dict[Node, Node] = {}
         # These products end the definition, so whatever is read after one would have to be stored.
         for node, op in sorted(loop.nodes.items(), key=lambda item: item[1].role is Role.SUM_OF_PRODUCTS):
-            if op.role is not None:
-                self.made[node] = self._write(op, traced(node), earlier.get(node))
+            if op.role is None:
+                continue
+            made = self._write(op, traced(node), earlier.get(node))
+            if node is loop.gradient:
+                made = overwriting.overwrite(edit, self.made[loop.product], made)
+            elif op.target is aten.gather.default and loop.gradient not in (None, *self.made):
+                made = overwriting.gathered_early(edit, self.made[loop.product], made)
+            self.made[node] = made
         # In one definition, small kernels of different chunks would merge, and hold all their logits at once.
         self.made[loop.product].meta["outside_because"] = "it starts a chunk of a large product"
 
@@ -162,7 +170,7 @@ class _Chunk:
             case Role.FILL:
                 return _full(edit, self._shape(like), op.fill, like)
             case Role.RESHAPE:
-                return _reshaped(edit, self._rows(op.args[0]), self._shape(like))
+                return edit.reshaped(self._rows(op.args[0]), self._shape(like))
             case Role.TRANSPOSE:
                 return edit.call(aten.t.default, self.made[op.args[0]])
             case Role.PRODUCT:
@@ -197,7 +205,7 @@ class _Chunk:
                 return x
             shape[:dims] = result.shape[:dims]
             x = self._edit.call(aten.expand.default, x, shape)
-        flat = _reshaped(self._edit, x, rows.chunk_shape(shape, self._groups, self._groups))
+        flat = self._edit.reshaped(x, rows.chunk_shape(shape, self._groups, self._groups))
         return self._range(flat, rows.row_dims(shape, self._groups) - 1)
 
     def _range(self, x: Node, dim: int) -> Node:
@@ -207,14 +215,6 @@ class _Chunk:
 
 def _full(edit: Before, shape: list[int], value: Any, like: torch.Tensor) -> Node:
     return edit.call(aten.full.default, shape, value, dtype=like.dtype, device=like.device)
-
-
-def _reshaped(edit: Before, x: Node, shape: list[int]) -> Node:
-    if list(traced(x).shape) == shape:
-        return x
-    if not traced(x).is_contiguous():
-        x = edit.call(aten.clone.default, x, memory_format=torch.contiguous_format)
-    return edit.call(aten.view.default, x, shape)
 
 
 def _add_product(edit: Before, total: Node | None, left: Node, right: Node) -> Node:
