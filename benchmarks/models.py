@@ -49,6 +49,7 @@ MODELS: dict[str, tuple[Callable[[bool], Task], float]] = {
     "llama_no_cache": (partial(training.llama, **_TRAINER), 0.87),
     "llama_masked": (partial(training.llama, **_MASKED), 0.87),
     "linear_loss": (training.linear_loss, 1.0),
+    "linear_loss_bf16": (training.linear_loss_bf16, 1.0),
     "resnet50_nchw": (partial(training.in_default_layout, training.resnet50), 1.0),
     "flex_block": (training.flex_block, 1.05),
     "convnext_tiny": (partial(training.from_timm, "convnext_tiny", 64), 1.0),

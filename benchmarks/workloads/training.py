@@ -139,6 +139,13 @@ def linear_loss(small: bool) -> Task:
     )
 
 
+def linear_loss_bf16(small: bool) -> Task:
+    """With the hidden states and the weight in bfloat16, and so their gradients too."""
+    task = linear_loss(small)
+    task.module.bfloat16()
+    return task
+
+
 def flex_block(small: bool) -> Task:
     """Attention in a sliding window. The CPU has no backward for it."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
