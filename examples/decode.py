@@ -148,6 +148,8 @@ def main() -> None:
     error = (step(tokens, position) - expected).norm() / expected.norm()
     print(f"The logits differ from eager's by {error:.1%} of their norm.")
     seconds = seconds_each(lambda: step(tokens, position), options.length)
+    if not on_gpu:
+        print("There is no GPU: a tiny model runs op by op in ATen, so the speed says nothing of fusionfe's.")
     floor = model.weight_bytes() / (2 * source.nbytes) * seconds_each(source.clone, 20)
     print(f"{options.batch / seconds:.0f} tokens a second, {floor / seconds:.0%} of the floor.")
 
