@@ -65,6 +65,8 @@ def test_relu_saves_a_byte_unless_its_result_is_kept(device, compiled, left_to_a
     assert sorted(dtype.itemsize for dtype, _ in saved) == [1, 4]
     saved = compare(run, lambda x, w: (x @ w).relu() @ w.T, x, weight)
     assert [dtype for dtype, _ in saved] == [torch.float32]
+    saved = compare(run, lambda x, w: F.max_pool2d((x @ w).relu(), 2), x, weight)
+    assert [dtype.itemsize for dtype, _ in saved] == [1, 1]
 
 
 NORMS = {
