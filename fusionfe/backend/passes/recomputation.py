@@ -103,8 +103,8 @@ def let_signs_be_saved(backward: Any, forward: set[Node]) -> None:
     if relu.target is not aten.relu.default or relu not in forward:
         return
     views = reachable([relu], lambda node: (user for user in node.users if is_view(user.target)))
-    readers = {user for view in views for user in view.users} - views - {backward}
-    if all(user in forward and rule_for(user.target) for user in readers):
+    readers = {user for view in views for user in view.users if user.target is not aten.sym_size.int}
+    if all(user in forward and rule_for(user.target) for user in readers - views - {backward}):
         before, result = Before(backward), traced(backward)
         is_off = before.call(aten.le.Scalar, x, threshold)
         zero = before.call(aten.scalar_tensor.default, 0, dtype=result.dtype, device=result.device)
