@@ -5,6 +5,7 @@ A step is the forward and backward pass under bf16 autocast, with the loss and w
 
 import argparse
 import contextlib
+import copy
 import gc
 import json
 import os
@@ -88,10 +89,14 @@ def build(model: str, device: str, small: bool) -> Task:
     return task
 
 
-def stepper(task: Task, compiler: str) -> Callable[[], Tensor]:
+def stepper(task: Task, compiler: str, **settings: Any) -> Callable[[], Tensor]:
     """A function that leaves fresh gradients in the parameters and returns the loss."""
     torch.compiler.reset()
-    loss_of = task.loss if compiler == "eager" else torch.compile(task.loss, backend=compiler, dynamic=False)
+    loss_of = (
+        task.loss
+        if compiler == "eager"
+        else torch.compile(task.loss, backend=compiler, dynamic=False, **settings)
+    )
 
     def step() -> Tensor:
         if task.optimizer is None:
@@ -150,23 +155,26 @@ def top_kernels(step: Callable[[], Tensor], on_gpu: bool, most: int) -> str:
 def gradient_error(task: Task, step: Callable[[], Tensor]) -> float:
     """The distance of a step's gradients from eager's in float32, over the norm of those."""
 
-    def gradients() -> Tensor:
-        return torch.cat([x.grad.flatten()[:4096] for x in task.module.parameters() if x.grad is not None])
+    def gradients(module: nn.Module) -> Tensor:
+        return torch.cat([x.grad.flatten()[:4096] for x in module.parameters() if x.grad is not None])
 
     _without_dropout(task)
     task.module.zero_grad()
+    is_narrow = any(x.itemsize < 4 for x in task.module.parameters())
+    wide = copy.deepcopy(task.module).float() if is_narrow else task.module
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        task.loss(task.module, *task.batch).backward()
-    exact = gradients()
+        task.loss(wide, *task.batch).backward()
+    exact = gradients(wide)
     step()
-    return ((gradients() - exact).norm() / exact.norm()).item()
+    return ((gradients(task.module) - exact).norm() / exact.norm()).item()
 
 
 def _measure(model: str, compiler: str, options: argparse.Namespace, alone: Alone) -> dict[str, Any]:
     on_gpu = options.device == "cuda"
     torch.backends.cudnn.benchmark = True
     task = build(model, options.device, options.small)
-    step, before = stepper(task, compiler), fusionfe.stats()
+    settings = {"fused_products": True} if options.fused_products and compiler == "fusionfe" else None
+    step, before = stepper(task, compiler, options=settings), fusionfe.stats()
     with fusionfe.prims.reports() as reports:
         first = seconds_of(step)
     result: dict[str, Any] = {"first_step_s": first} if options.jobs == 1 else {}
@@ -247,6 +255,7 @@ def _parser() -> argparse.ArgumentParser:
     add("models", nargs="*", help=f"some of {' '.join(MODELS)}, or the sets {' '.join(SETS)} (default: main)")
     add("--jobs", type=int, default=1, help="processes that compile side by side, and time one at a time")
     add("--gradients", action="store_true", help="compare the gradients with float32's")
+    add("--fused-products", action="store_true", help="run fusionfe with fused_products=True")
     add("--compilers", default=",".join(COMPILERS), help="default: %(default)s")
     add(
         "--profile", nargs="?", type=int, const=25, default=0, metavar="N", help="print the N slowest kernels"
