@@ -42,7 +42,8 @@ def _is_expanded_by_ops(weights: Node) -> bool:
 def _pays(site: Site, rows: Node, weights: Node) -> bool:
     options, (count, depth) = site.scope.options, weights.shape
     # By default 2^17 weights, and 256 along the contraction, with which a block's warps have work.
-    if min(count * depth * 2**6, depth * 2**15) < options.launch_bytes or count <= MOST_ROWS or depth == 0:
+    is_small = any(n < options.launch_bytes for n in (count * depth * 2**6, depth * 2**15))
+    if is_small or count <= MOST_ROWS or depth == 0:
         return False
     if options.batch_invariant:  # A library would choose its order of sums by the number of rows.
         return product(rows.shape) != 0
