@@ -263,6 +263,15 @@ def _with_a_writing_hook(x):
     return y
 
 
+def _dynamo_traces(fn, x):
+    """Some versions of torch break the graph at a hook that writes."""
+    try:
+        torch.compile(fn, backend="eager", fullgraph=True)(x)
+    except torch._dynamo.exc.Unsupported:
+        return False
+    return True
+
+
 _region = torch.compiler.nested_compile_region(lambda x: DoublesInPlace.apply(x))
 
 
@@ -270,14 +279,14 @@ _region = torch.compiler.nested_compile_region(lambda x: DoublesInPlace.apply(x)
     "fn", [lambda x: DoublesInPlace.apply(x).t(), _with_a_writing_hook, lambda x: _region(x)]
 )
 def test_a_write_to_the_incoming_gradient_reaches_all_who_hold_it(device, fn, compiled):
-    if fn is _with_a_writing_hook and torch.__version__ < "2.11":
-        pytest.skip("Dynamo cannot trace the hook")
-
     def gradients(fn):
         x, grad = torch.ones(2, 2, device=device, requires_grad=True), torch.ones(2, 2, device=device)
         (x.cos() + fn(x)).backward(grad)  # The sum hands one tensor to both sides.
         return x.grad, grad
 
+    if fn is _with_a_writing_hook and not _dynamo_traces(fn, leaf(2, device=device)):
+        torch.testing.assert_close(gradients(torch.compile(fn, backend="fusionfe")), gradients(fn))
+        return
     with pytest.warns(UserWarning, match="in eager.*gradient that it is given"):
         torch.testing.assert_close(gradients(compiled(fn)), gradients(fn))
 
