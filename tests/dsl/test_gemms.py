@@ -244,6 +244,16 @@ def test_an_input_is_updated_in_place(hopper):
     )
 
 
+@pytest.mark.parametrize("retyped", [[0], [1], [0, 1]], ids=str)
+def test_an_operand_that_is_a_bit_cast_goes_to_the_library(hopper, retyped):
+    def define(fd, *operands):
+        a, b = (fd.ops.bitcast(x, DataType.BFloat16) if i in retyped else x for i, x in enumerate(operands))
+        matmul_relu(fd, a, b)
+
+    inputs = [whole(256, 64), whole(64, 128)]
+    check(define, [x.view(torch.int16) if i in retyped else x for i, x in enumerate(inputs)], hopper, calls=1)
+
+
 def test_one_kernel_serves_many_sizes(hopper):
     def make(rows, depth, columns):
         return [whole(rows, depth), whole(columns, depth), whole(columns)]

@@ -58,8 +58,10 @@ def operands_of(step: Step, options: CompilerOptions) -> Operands | None:
     plain = [
         view for view in views if isinstance(view, View) and view.dtype == result.dtype and not view.retyping
     ]
+    if len(plain) < len(views):
+        return None
     left, right, *bias = plain[1:] + plain[:1] if step.name in _BIAS_FIRST else plain
-    if len(plain) < len(views) or min(len(left.layout.shape), len(right.layout.shape)) < 2:
+    if min(len(left.layout.shape), len(right.layout.shape)) < 2:
         return None
     if step.name == "linear":
         shape, strides = right.layout.shape[::-1], right.layout.strides[::-1]
