@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import Graph, Node
@@ -10,6 +10,8 @@ from torch.fx.node import map_arg
 
 from fusionfe import torch_private
 from fusionfe.fx.traced import is_view, plain, tensors_in, traced
+
+T = TypeVar("T")
 
 # What a new node inherits from the one it replaces: its source line, and how the partitioner must treat it.
 _INHERITED = ("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "custom", "from_node")
@@ -43,7 +45,7 @@ def source(node: Node, *skipped: Any) -> Node:
     return node
 
 
-def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
     """With the starts themselves."""
     found, stack = set(), list(starts)
     while stack:
@@ -51,6 +53,11 @@ def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node
             found.add(node)
             stack += neighbours(node)
     return found
+
+
+def views_of(node: Node) -> set[Node]:
+    """With the node itself."""
+    return reachable([node], lambda x: [user for user in x.users if is_view(user.target)])
 
 
 class Before:

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusionfe import torch_private
-from fusionfe.fx.editing import Before, calls, outputs, reachable
+from fusionfe.fx.editing import Before, calls, outputs, reachable, views_of
 from fusionfe.fx.rules import rule_for
 from fusionfe.fx.traced import is_dense, is_static, is_view, leaves, op_name, tensors_in, traced
 
@@ -76,7 +76,7 @@ def _is_fused(node: Node) -> bool:
 
 def _has_free_layout(node: Node) -> bool:
     """Whether no library call but a convolution needs it in memory."""
-    views = reachable([node], lambda x: [user for user in x.users if is_view(user.target)])
+    views = views_of(node)
     users = [(view, user) for view in views for user in view.users if user.op != "output"]
     return all(_is_fused(user) or (view is node and user.target in _OPERANDS) for view, user in users)
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from fusionfe import torch_private
 from fusionfe.backend.passes.rewrites import CASTS
-from fusionfe.fx.editing import Before, calls, picks, reachable, source
+from fusionfe.fx.editing import Before, calls, picks, source, views_of
 from fusionfe.fx.rules import norms, rule_for
 from fusionfe.fx.traced import example, is_random, is_view, same, traced
 
@@ -102,7 +102,7 @@ def let_signs_be_saved(backward: Any, forward: set[Node]) -> None:
     relu = source(x)
     if relu.target is not aten.relu.default or relu not in forward:
         return
-    views = reachable([relu], lambda node: (user for user in node.users if is_view(user.target)))
+    views = views_of(relu)
     readers = {user for view in views for user in view.users if user.target is not aten.sym_size.int}
     if all(user in forward and rule_for(user.target) for user in readers - views - {backward}):
         before, result = Before(backward), traced(backward)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusionfe import torch_private
+from fusionfe.fx.editing import reachable
 from fusionfe.fx.resize import resize, resize_name
 from fusionfe.fx.traced import is_random
 from fusionfe.prims.tracing import functions
@@ -118,7 +119,7 @@ class Capture(TorchFunctionMode):
             wanted = _pytree.tree_leaves(args[1])
             paths = [path for x in wanted if isinstance(x, Tensor) and (path := self._path(x))]
             self.differentiated.update(paths)
-            if not _leaves_behind(args[0]).isdisjoint(id(path.value) for path in paths):
+            if paths and not _leaves_behind(args[0]).isdisjoint(id(path.value) for path in paths):
                 raise Refusal(
                     "it differentiates a captured tensor through an `apply` that was bound before the call; "
                     "write `Function.apply(...)` there"
@@ -199,12 +200,8 @@ class Capture(TorchFunctionMode):
 
 def _leaves_behind(outputs: Any) -> set[int]:
     """The ids of the leaves that autograd reaches. A real tensor among them takes its fake's gradient."""
-    waiting = [x.grad_fn for x in _pytree.tree_leaves(outputs) if isinstance(x, Tensor)]
-    nodes = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [following for following, _ in node.next_functions]
+    roots = [x.grad_fn for x in _pytree.tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn]
+    nodes = reachable(roots, lambda node: [earlier for earlier, _ in node.next_functions if earlier])
     return {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 

@@ -13,7 +13,7 @@ from fusionfe.executor.schedule.gemms import ROWS, SLAB, GemmLayout, gemm_layout
 from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.schedule import Infeasible, Schedule, Staging
 from fusionfe.ir.nest import Nest, points
-from fusionfe.ir.sizes import product, value_of
+from fusionfe.ir.sizes import ceil_div, product, value_of
 from fusionfe.options import CompilerOptions
 from fusionfe.target import Target
 
@@ -25,7 +25,7 @@ _WORTH_ANOTHER_TILE = 1.05  # in padding and idle SMs
 
 def _arithmetic(layout: GemmLayout, target: Target) -> float:
     """Seconds for the busiest SM's tiles, with their padding."""
-    waves = -(-value_of(product(layout.tiles)) // (target.sms // layout.cluster))
+    waves = value_of(ceil_div(product(layout.tiles), target.sms // layout.cluster))
     return waves * 2 * layout.height * layout.total_width * value_of(layout.steps) * SLAB / _FLOPS
 
 
