@@ -77,6 +77,14 @@ def _logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     return torch.where(peak.isinf(), peak, peak + total.log()).to(dtype)
 
 
+@_decomposes(aten.silu_backward.default)
+def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    """Older versions of torch spell the sigmoid out, so that a recomputed `silu` cannot share it."""
+    wide = x.to(widened(x.dtype))
+    share = wide.sigmoid()
+    return (grad * share * (1 + wide * (1 - share))).to(torch.result_type(grad, x))
+
+
 @_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 def _nll_loss_backward(
     grad: Tensor,

@@ -169,6 +169,21 @@ def test_operands_that_broadcast_and_results_of_other_dtypes(hopper):
     check(define, [whole(2, 70, 24), whole(136, 24), *operands], hopper)
 
 
+@pytest.mark.parametrize("tile", [(128, 128, True), (128, 256, False)], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [[BF16], [torch.float32], [BF16, torch.int8], [BF16, F16, BF16], [torch.float32] * 3], ids=str
+)
+def test_operands_of_the_epilogue_wait_in_registers_as_far_as_they_fit(hopper, dtypes, tile):
+    def define(fd, a, b, *others):
+        total = fd.ops.matmul(a, b)
+        for other in others:
+            total = total * 2 + other
+        fd.add_output(total)
+
+    inputs = [whole(300, 72), whole(72, 328), *(whole(300, 328, dtype=dtype, most=9) for dtype in dtypes)]
+    check(define, inputs, hopper, force=forced(*tile, cluster=1))
+
+
 def test_results_go_where_the_next_op_wants_them(hopper):
     def heads(fd, x, weight):
         y = fd.ops.permute(fd.ops.reshape(fd.ops.linear(x, weight), [2, 70, 4, 32]), [0, 2, 1, 3])

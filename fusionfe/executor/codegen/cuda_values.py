@@ -57,6 +57,8 @@ _APPROXIMATIONS = {
     approximate_name("reciprocal"): "divide_approx(1.0f, {0})",
     approximate_name("sigmoid"): "sigmoid_approx({0})",
     approximate_name("silu"): "{0} * sigmoid_approx({0})",
+    approximate_name("tanh"): "tanh_approx({0})",
+    approximate_name("erf"): "erf_approx({0})",
 }
 
 

@@ -20,6 +20,7 @@ from fusionfe.executor.codegen.kernel_ir import (
     Accumulate,
     Array,
     Collective,
+    Copy,
     Define,
     Exit,
     Loop,
@@ -44,7 +45,8 @@ from fusionfe.executor.schedule.gemms import (
 )
 from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.schedule import WARP
-from fusionfe.ir.expr import Expr, Field, Load, Mask, Op, Position
+from fusionfe.executor.schedule.space import Form
+from fusionfe.ir.expr import Expr, Field, Gemm, Load, Mask, Op, Position, literal, walk
 from fusionfe.ir.index import ZERO, Axis, Index, Loaded, at, flatten
 from fusionfe.ir.nest import Store
 from fusionfe.ir.sizes import Size, ceil_div, exact_quotient, product, same
@@ -53,6 +55,8 @@ F32 = torch.float32
 # A block starts with 168 registers a thread, which is all of an SM's.
 _COPYING_REGISTERS, _MULTIPLYING_REGISTERS = 40, 232
 _LINE_BYTES = 128
+_PIECE = 16 // ROWS_AT_ONCE * VECTOR  # a thread's elements of 16 rows of a chunk
+_QUEUE_REGISTERS = 64  # that the 128 sums leave
 
 
 class _Tile(NamedTuple):
@@ -97,8 +101,8 @@ class GemmLowering:
             builder.emit(Exit())
         builder.emit(Collective("grow_registers", "gemm.cuh", (_MULTIPLYING_REGISTERS,), (), False))
         with self._tiles(self.layout.in_turns) as tile:
-            self._prefetch(tile)
-            self._finish(tile, self._multiply(tile), partials)
+            queues = self._queues(tile)
+            self._finish(tile, self._multiply(tile), queues, partials)
         self._call("end", with_arena=False)
 
     def _call(
@@ -199,9 +203,62 @@ class GemmLowering:
         with self.builder.loop(lane := Axis(width, "k"), Loop.LANES if width > 1 else Loop.UNROLLED):
             yield Frame(self.meanings, self.geometry.space, [tile.batch, row, column + at(lane)], lane)
 
-    def _prefetch(self, tile: _Tile) -> None:
-        """L2 gets the epilogue's large operands while the products run. A lane asks for a line at a time."""
-        for load in (e for e in self.nest.large_loads if not e.mask and not e.operands):
+    def _vector_column(self, tile: _Tile, chunk: Index) -> _Place:
+        return self._column(tile, chunk * LANES_IN_A_ROW + self.lane % LANES_IN_A_ROW, VECTOR)
+
+    # The epilogue's operands. It has so few warps that it would wait for each load in full.
+
+    def _queues(self, tile: _Tile) -> dict[Load, Array]:
+        """Registers with each operand's first pieces, which arrive while the products run.
+
+        A *piece* is a slab of a chunk. The epilogue always finds its present one at the front.
+        """
+        space, pieces = self.geometry.space, self.layout.pieces
+        roots = (root for store in self.nest.stores for root in store.roots)
+        used = (e for e in walk(roots, lambda e: isinstance(e, Gemm)) if isinstance(e, Load))
+        rows, plain = space.axes[ROWS], (e for e in used if not e.mask and not e.operands)
+        loads, words = [], 0
+        for load in plain:
+            own = _PIECE * load.dtype.itemsize // 4
+            is_large = rows in space.flat(load.offset).atoms() and space.form(load, VECTOR) == Form.ALIGNED
+            if is_large and words + own <= _QUEUE_REGISTERS:
+                loads, words = [*loads, load], words + own
+        depth = min(pieces, _QUEUE_REGISTERS // max(words, 1))
+        queues = {e: self.builder.registers("queue", e.dtype, depth * _PIECE, width=VECTOR) for e in loads}
+        with self.builder.loop(Axis(depth, "piece"), Loop.UNROLLED) as piece:
+            if queues:
+                self._enqueue(tile, queues, piece, piece)
+        self._prefetch(tile, [e for e in self.nest.large_loads if e not in queues or depth < pieces])
+        return queues
+
+    def _enqueue(self, tile: _Tile, queues: dict[Load, Array], piece: Index, slot: Index) -> None:
+        column = self._vector_column(tile, piece // self.layout.slabs)
+        with (
+            self._rows(tile, piece % self.layout.slabs) as (i, row),
+            self._lanes(tile, row.position, column.position, VECTOR) as frame,
+        ):
+            for load, queue in queues.items():
+                assert isinstance(placed := frame[load], Load)
+                self.builder.emit(Copy(element(queue, slot * _PIECE + i * VECTOR + at(frame.lane)), placed))
+
+    def _advance(self, tile: _Tile, queues: dict[Load, Array], piece: Index) -> None:
+        """Drops that piece from the front, and asks for another at the back."""
+        builder, pieces = self.builder, self.layout.pieces
+        depth = next(iter(queues.values())).length // _PIECE
+        if depth > 1:
+            with (
+                builder.loop(Axis((depth - 1) * _PIECE // VECTOR, "i"), Loop.UNROLLED) as i,
+                builder.loop(Axis(VECTOR, "k"), Loop.LANES) as k,
+            ):
+                place = i * VECTOR + k
+                builder.emit(*(Copy(element(q, place), element(q, place + _PIECE)) for q in queues.values()))
+        if depth < pieces:
+            with builder.when(below(piece + depth, pieces)):
+                self._enqueue(tile, queues, self._define("piece", pieces, piece + depth), ZERO + (depth - 1))
+
+    def _prefetch(self, tile: _Tile, loads: list[Load]) -> None:
+        """L2 gets them while the products run. A lane asks for a line at a time."""
+        for load in (e for e in loads if not e.mask and not e.operands):
             line = max(min(_LINE_BYTES // load.dtype.itemsize, self.layout.width // 2) // VECTOR, 1)
             with (
                 self.builder.loop(Axis(self.layout.slabs, "slab"), Loop.UNROLLED) as slab,
@@ -219,18 +276,17 @@ class GemmLowering:
         layout, builder = self.layout, self.builder
         sums = builder.registers("sums", F32, layout.slabs * layout.total_width // 2)
         kinds = self.is_bf16, int(layout.left.is_across), int(layout.rights[0].is_across)
+        for number, gemm in enumerate(self.nest.gemms):
+            self._start_from(tile, gemm.bias or literal(0, F32), sums, number * layout.width // 2)
         self._call(
             "multiply", element(sums), tile.turn, ZERO + layout.steps, self.first_slab, constants=kinds
         )
-        for number, gemm in enumerate(self.nest.gemms):
-            if gemm.bias:
-                self._add(tile, gemm.bias, sums, number * layout.width // 2)
         pairs = builder.registers("pairs", torch.int32, sums.length // 2)
         self._call("round_sums", element(pairs), element(sums), constants=[self.is_bf16], with_arena=False)
         return pairs
 
-    def _add(self, tile: _Tile, bias: Expr, sums: Array, first: int) -> None:
-        """Before the rounding, and so in the layout that `wgmma` gives."""
+    def _start_from(self, tile: _Tile, bias: Expr, sums: Array, first: int) -> None:
+        """In the layout that `wgmma` gives. The loads' wait hides behind the other warpgroup's turn."""
         layout, builder = self.layout, self.builder
         with builder.loop(Axis(layout.width // 8, "j"), Loop.TILE) as j:
             column = self._column(tile, j * 4 + self.lane % 4, 2)
@@ -241,27 +297,30 @@ class GemmLowering:
                 row = self._row(tile, slab, i * 8 + self.lane // 4)
                 with self._lanes(tile, row.position, column.position, 2) as frame:
                     own = slab * (layout.total_width // 2) + j * 4 + i * 2 + at(frame.lane) + first
-                    total = Op(F32, "add", (element(sums, own), Op(F32, "cast", (frame[bias],))))
-                    builder.evaluate([total], {})
-                    builder.emit(Store(sums, own, total))
+                    builder.evaluate([value := Op(F32, "cast", (frame[bias],))], {})
+                    builder.emit(Store(sums, own, value))
 
-    def _finish(self, tile: _Tile, pairs: Array, partials: dict[Combine, Partials]) -> None:
+    def _finish(
+        self, tile: _Tile, pairs: Array, queues: dict[Load, Array], partials: dict[Combine, Partials]
+    ) -> None:
         """Chunk by chunk. A reduction's states last while their columns, or their rows, stay the same."""
         layout, builder = self.layout, self.builder
         down = [combine for _, combine in self.geometry.combines if ROWS in combine.reduced]
         along = [combine for _, combine in self.geometry.combines if ROWS not in combine.reduced]
         with builder.loop(Axis(layout.width // SLAB, "chunk"), Loop.SERIAL) as chunk:
-            column = self._column(tile, chunk * LANES_IN_A_ROW + self.lane % LANES_IN_A_ROW, VECTOR)
+            column = self._vector_column(tile, chunk)
             states = {combine: self._states(combine) for combine in down}
             with builder.loop(Axis(layout.slabs, "slab"), Loop.SERIAL) as slab:
                 states |= {combine: self._states(combine) for combine in along}
-                results = []
+                held: dict[Expr, Array] = dict(queues.items())
                 for number, gemm in enumerate(self.nest.gemms):
-                    results.append(builder.registers("results", gemm.dtype, 4 * VECTOR, width=VECTOR))
+                    held[gemm] = builder.registers("results", gemm.dtype, _PIECE, width=VECTOR)
                     which = slab * (layout.total_width // SLAB) + chunk + number * layout.width // SLAB
-                    self._call("exchange", element(results[-1]), element(pairs), which)
+                    self._call("exchange", element(held[gemm]), element(pairs), which)
                 with self._rows(tile, slab) as (i, row):
-                    self._epilogue(tile, i, row, column, results, states)
+                    self._epilogue(tile, i, row, column, held, states)
+                if queues:
+                    self._advance(tile, queues, chunk * layout.slabs + slab)
                 for combine in along:
                     self._merge(combine, states[combine])
                     with self._rows(tile, slab) as (i, row):
@@ -282,14 +341,14 @@ class GemmLowering:
         i: Index,
         row: _Place,
         column: _Place,
-        results: list[Array],
+        held: dict[Expr, Array],
         states: dict[Combine, Array],
     ) -> None:
         builder, inside = self.builder, (*row.mask, *column.mask)
         with self._lanes(tile, row.position, column.position, VECTOR) as frame:
             lane = at(frame.lane)
-            for gemm, array in zip(self.nest.gemms, results):
-                frame.give(gemm, element(array, i * VECTOR + lane))
+            for value, array in held.items():
+                frame.give(value, element(array, i * VECTOR + lane))
             stores = []
             for store in (s for s in self.nest.stores if s not in self.geometry.work.finishing_stores):
                 once = tuple(at(axis) * -1 for axis in self.nest.axes if axis not in store.axes)

@@ -9,6 +9,7 @@ from fusionfe.records.table import TAGGED, Tag
 
 _DIVISIONS = ("div", "truediv", "reciprocal")
 _APPROXIMABLE = (*_DIVISIONS, "exp", "sigmoid", "silu")
+_APPROXIMABLE_BESIDE_ONE = ("tanh", "erf")
 _SATURABLE = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 SATURATE = "saturate"
@@ -60,6 +61,27 @@ def _has_steps(e: RowOp) -> bool:
     return isinstance(e.how, Ranking) or any(not step.dtype.is_floating_point for step in walk(e.how))
 
 
+def _constant(e: Op) -> float | None:
+    """The magnitude of its real literal operand."""
+    numbers = (x.value for x in e.inputs if isinstance(x, Literal) and isinstance(x.value, int | float))
+    return next(map(abs, numbers), None)
+
+
+def _needed_when_small(nest: Nest) -> set[Expr]:
+    """All values but those that are only added to about 1, as they are, scaled down or squared."""
+    needed = {root for store in nest.stores for root in store.roots}
+    for e in reversed(nest.exprs):
+        if isinstance(e, Op) and e.dtype.is_floating_point:
+            constant = _constant(e)
+            if e.name in ("add", "sub") and constant is not None and constant >= 0.5:
+                continue
+            is_no_larger = e.inputs[0] is e.inputs[-1] or (constant is not None and constant <= 1)
+            if e not in needed and e.name in ("cast", "neg", "mul") and is_no_larger:
+                continue
+        needed.update(e.operands)
+    return needed
+
+
 def approximable(nest: Nest) -> set[Expr]:
     """Float ops from which every path reaches a rounding to 16 bits or fewer, with no step on the way.
 
@@ -74,8 +96,12 @@ def approximable(nest: Nest) -> set[Expr]:
             exact.update(e.operands)
         if e in quantised or (e.dtype.itemsize == 1 and e.dtype != torch.bool):
             quantised.update(e.operands)
-    floats = (e for e in nest.exprs if isinstance(e, Op) and e.dtype == torch.float32 and e not in exact)
-    return {e for e in floats if e.name in _APPROXIMABLE and not (e.name in _DIVISIONS and e in quantised)}
+    floats = [e for e in nest.exprs if isinstance(e, Op) and e.dtype == torch.float32 and e not in exact]
+    found: set[Expr] = {e for e in floats if e.name in _APPROXIMABLE_BESIDE_ONE}
+    found -= _needed_when_small(nest) if found else set()
+    return found.union(
+        e for e in floats if e.name in _APPROXIMABLE and not (e.name in _DIVISIONS and e in quantised)
+    )
 
 
 def _ignores_extremes(e: Expr, is_itself_coarse: bool) -> bool:

@@ -108,6 +108,11 @@ class GemmLayout:
         return self.height // (16 * self.warps)
 
     @property
+    def pieces(self) -> int:
+        """Of a tile, for a warpgroup: slabs of chunks, which the epilogue takes one at a time."""
+        return self.slabs * (self.width // SLAB)
+
+    @property
     def total_width(self) -> int:
         return self.width * len(self.rights)
 

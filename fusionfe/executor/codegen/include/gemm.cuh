@@ -70,11 +70,10 @@ template <int ROWS, int COLUMNS, int STAGES, int CLUSTER, bool IN_TURNS> struct 
     else mbarrier_arrive(empty(arena, step));
   }
 
-  // The block's `tile`th tile, from a slab of its rows on. Each of those slabs has COLUMNS / 2 of the `sums`.
+  // Adds the block's `tile`th tile to the `sums`, from a slab of its rows on. Each slab has COLUMNS / 2 of them.
   template <bool IS_BF16, bool A_ACROSS, bool B_ACROSS>
   static DEV void multiply(void* arena, float* sums, u32 tile, u32 steps, int first_slab) {
-    // Were the first wgmma to ignore them instead, they would hold their registers through the epilogue.
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0, pin(sums[i]);
+    UNROLL for (int i = 0; i < SUMS; i++) pin(sums[i]);
     // A barrier tells only two phases apart, so a warpgroup may not wait for its steps while the other's last.
     if constexpr (IN_TURNS) mbarrier_wait(turn(arena, tile), (tile - 1) / 2 % 2);
     NO_UNROLL for (u32 k = 0; k < steps; k++) {
