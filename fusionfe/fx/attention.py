@@ -1,30 +1,85 @@
 """While tracing, gives 16-bit attention the form that a fused kernel takes.
 
-For any other form torch stores all the scores, and computes both products in float32.
+For a few queries that kernel is generated. For any other form than its own kernels', torch stores all the
+scores, and computes both products in float32.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.backends import cuda
 
 from fusionfe.fx.traced import has_unknown_size, is_static, same, tensors_in
 
+_MOST_QUERIES = 4  # of one head's keys, which they then wait for. More wait for arithmetic.
+_MOST_SHORT_QUERIES, _SHORT = 16, 1 << 24  # products, which take less time than a call into torch
+_WIDEST = 256
 
-def attention(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> Tensor:
-    """Stands for `F.scaled_dot_product_attention`."""
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Where no kernel is generated. `ir/attention.py` has the lowering."""
+    is_grouped = key.shape[1] != query.shape[1]
+    result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=is_grouped)
+    return result.contiguous()
+
+
+_LIBRARY = torch.library.Library("fusionfe", "FRAGMENT")
+_LIBRARY.define("attend(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> Tensor")
+_LIBRARY.impl("attend", _attend, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "fusionfe::attend", lambda q, k, v, *_: q.new_empty(*q.shape[:-1], v.shape[-1]), lib=_LIBRARY
+)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, order: Sequence[int], **given: Any) -> Tensor:
+    """Stands for `F.scaled_dot_product_attention`, whose result has its dims in that `order` in memory."""
     operands, mask = [query, key, value], given.get("attn_mask")
     if torch.is_autocast_enabled(kind := query.device.type):
         operands = [x.to(torch.get_autocast_dtype(kind)) for x in operands]
     is_causal, is_grouped = given.get("is_causal", False), given.get("enable_gqa", False)
+    if _has_few_queries(operands, given):
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(operands[0].dtype)
+        scale = given.get("scale")
+        scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+        mixed = torch.ops.fusionfe.attend(*operands, mask, scale)
+        return mixed.permute(*order).contiguous().permute(*map(order.index, range(mixed.ndim)))
     if _may_conform(operands, given) and not _has_kernel(operands, mask, is_causal, is_grouped):
         result = _conformed(operands, mask, is_causal, is_grouped, given.get("scale"))
         if result is not None:
             return result
     return F.scaled_dot_product_attention(query, key, value, **given)
+
+
+def _has_few_queries(operands: list[Tensor], given: dict[str, Any]) -> bool:
+    """As in decoding, and with nothing that only torch's kernels have: derivatives, dropout or a triangle."""
+    tensors = tensors_in([operands, given.get("attn_mask")])
+    if any(x.ndim != 4 for x in operands) or any(map(has_unknown_size, tensors)):
+        return False
+    is_plain = same(given.get("dropout_p", 0), 0) and given.get("is_causal", False) is False
+    if not is_plain or not isinstance(given.get("scale"), int | float | None):
+        return False
+    if any(x.requires_grad for x in tensors) and torch.is_grad_enabled():
+        return False
+    if any(forward_ad.unpack_dual(x).tangent is not None or same(x.numel(), 0) for x in tensors):
+        return False
+    query, key, value = operands
+    if not is_static([*query.shape[1:], key.shape[1], value.shape[1], value.shape[-1]]):
+        return False
+    if any(n % 8 or n > _WIDEST for n in (query.shape[-1], value.shape[-1])):
+        return False
+    is_alike = query.shape[0] == key.shape[0] == value.shape[0] and key.shape[1] == value.shape[1]
+    if not is_alike or query.shape[1] % key.shape[1]:
+        return False
+    queries = query.shape[1] // key.shape[1] * query.shape[2]
+    return queries <= _MOST_QUERIES or (
+        queries <= _MOST_SHORT_QUERIES and bool(query.numel() * key.shape[2] <= _SHORT)
+    )
 
 
 def _may_conform(operands: list[Tensor], given: dict[str, Any]) -> bool:

@@ -166,6 +166,8 @@ class Placement:
             return Place.OUTSIDE, reason or obstacle
         if name in _PRODUCTS | SCALED_PRODUCTS or "convolution" in name:
             reason = "products and convolutions are library calls, but for few rows and depthwise ones"
+        if name == "fusionfe.attend":
+            reason = "attention with a few queries is generated, except with batch_invariant"
         return Place.LIBRARY, reason or _NO_RULE
 
     def _is_fusable_view(self, node: Node) -> bool:

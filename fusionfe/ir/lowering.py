@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from fusionfe.ir import convolutions, nodes, products, scans, scatters, sorts  # noqa: F401 (They register their lowerings.)
+# All but `nodes` are here to register their lowerings.
+from fusionfe.ir import attention, convolutions, nodes, products, scans, scatters, sorts  # noqa: F401
 from fusionfe.ir.expr import Parameter
 from fusionfe.ir.graph import Argument, Call, Formula, Graph, Node, Read, View
 from fusionfe.ir.layout import Buffer, Layout

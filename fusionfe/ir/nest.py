@@ -11,7 +11,7 @@ from fusionfe.ir.expr import Expr, Folded, Gemm, Load, Mask, Op, Reduced, RowOp,
 from fusionfe.ir.index import ZERO, Axis, Index, Loaded
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.sizes import value_of
-from fusionfe.records.reduction_kinds import DOT
+from fusionfe.records.reduction_kinds import ATTEND, DOT
 from fusionfe.records.table import OPS
 
 TAP = "fma"
@@ -136,6 +136,10 @@ class Nest:
     @cached_property
     def products(self) -> list[Reduced]:
         return [e for e in self.reductions if e.kind == DOT.name]
+
+    @cached_property
+    def attentions(self) -> list[Reduced]:
+        return [e for e in self.reductions if e.kind == ATTEND.name]
 
     @cached_property
     def gemms(self) -> list[Gemm]:

@@ -93,10 +93,10 @@ _ATEN_LOWERINGS: dict[str, OpLowering] = {}
 
 
 def lowers_aten(*names: str) -> Callable[[OpLowering], OpLowering]:
-    """For calls of these ATen ops' default overloads. The lowering gets their arguments."""
+    """For calls of these ops' default overloads, by default ATen's. The lowering gets their arguments."""
 
     def register(lowering: OpLowering) -> OpLowering:
-        _ATEN_LOWERINGS.update({f"aten.{name}.default": lowering for name in names})
+        _ATEN_LOWERINGS.update({f"{'aten.' * ('.' not in name)}{name}.default": lowering for name in names})
         return lowering
 
     return register

@@ -42,5 +42,10 @@ WELFORD = ReductionKind("welford", "Welford", ("mean", "squares", "count"), lamb
 SOFTMAX = ReductionKind("softmax", "MaxAndSumExp", ("maximum", "scaled"), _least)
 # The sum of the products of two 16-bit inputs, on the tensor cores. Only matrix products make these.
 DOT = ReductionKind("dot", "Sum", ("value",), lambda dtype: 0)
+# The mean of some values, weighted by a softmax, and the logarithm of the weights' total. Its inputs are the
+# scores' terms, their bias, the values, and the positions in a value, among the keys and among the terms.
+ATTEND = ReductionKind("attend", "", ("value", "log_weight"), lambda dtype: 0)
 
-REDUCTION_KINDS = {kind.name: kind for kind in (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN, WELFORD, SOFTMAX, DOT)}
+REDUCTION_KINDS = {
+    kind.name: kind for kind in (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN, WELFORD, SOFTMAX, DOT, ATTEND)
+}

@@ -120,6 +120,7 @@ def _counted(seen, step, kernel, function):
             "looking back": geometry.looks_back,
             "segments": geometry.nest.folds,
             "products": geometry.product,
+            "attention": geometry.attention,
             "large products": geometry.gemm,
             "two large products": len(geometry.nest.gemms) > 1,
             "large products with sums": geometry.gemm and combines,

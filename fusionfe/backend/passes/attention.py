@@ -19,7 +19,7 @@ from fusionfe.backend.passes.masks import HIDDEN
 from fusionfe.backend.workarounds.pitfalls import name_of, tensor_of
 from fusionfe.fx.attention import attention
 from fusionfe.fx.editing import calls
-from fusionfe.fx.traced import is_static, same
+from fusionfe.fx.traced import is_static, memory_order, same
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _NOT_CONSTANT = ("empty", "new_empty", "scaled_dot_product_attention")
@@ -46,6 +46,7 @@ def simplify_attention(module: GraphModule) -> None:
         for node in nodes:  # Last, as the proofs know only torch's function.
             if _has_fused_kernels(_plain_tensor(node)):
                 node.target = attention
+                node.args += (tuple(memory_order(_plain_tensor(node))),)
         if nodes:
             part.recompile()
 

@@ -41,7 +41,7 @@ class Launch:
 def generate(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> Launch:
     """`partials` are where a lone nest's deferred reductions go."""
     options, function = geometries[0].options, lower(geometries, partials)
-    is_written_out = any(geometry.product or geometry.nest.is_unrolled for geometry in geometries)
+    is_written_out = any(geometry.has_own_loop or geometry.nest.is_unrolled for geometry in geometries)
     for improve in (hoist, vectorise, *[coalesce] * is_written_out, place_barriers):
         if options.verify:
             verify(function)

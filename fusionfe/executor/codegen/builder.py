@@ -8,13 +8,23 @@ from typing import Any
 
 import torch
 
-from fusionfe.executor.codegen.kernel_ir import Allocate, Array, Condition, For, If, Let, Loop, Statement
+from fusionfe.executor.codegen.kernel_ir import (
+    Allocate,
+    Array,
+    Condition,
+    Define,
+    For,
+    If,
+    Let,
+    Loop,
+    Statement,
+)
 from fusionfe.executor.schedule.geometry import aligned16
 from fusionfe.executor.schedule.space import Peeling
 from fusionfe.ir.expr import Expr, Literal, Load, walk
-from fusionfe.ir.index import ZERO, Axis, Index
+from fusionfe.ir.index import ZERO, Axis, Index, at
 from fusionfe.ir.layout import Buffer, Layout
-from fusionfe.ir.sizes import Size
+from fusionfe.ir.sizes import Size, same
 
 
 def variable(axis: Axis) -> Index:
@@ -75,6 +85,12 @@ class Builder:
         if self.body:
             outer.append(If(condition, tuple(self.body)))
         self.body = outer
+
+    def define(self, name: str, extent: Size, index: Index, clamped: bool = False) -> Index:
+        """A variable with that value, unless it can only be 0."""
+        axis = Axis(extent, name)
+        self.emit(*[] if same(extent, 1) else [Define(axis, index, clamped)])
+        return at(axis)
 
     def evaluate(self, roots: Iterable[Expr], sources: Mapping[Expr, Expr]) -> None:
         """All that the roots need, here and in full: hoisting moves it out and drops the repeats."""

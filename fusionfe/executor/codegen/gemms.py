@@ -21,7 +21,6 @@ from fusionfe.executor.codegen.kernel_ir import (
     Array,
     Collective,
     Copy,
-    Define,
     Exit,
     Loop,
     Prefetch,
@@ -84,7 +83,7 @@ class GemmLowering:
         )
         self.is_bf16 = int(self.nest.gemms[0].dtype == torch.bfloat16)
         self.arena = element(builder.shared("arena", torch.int32, self.layout.shared_bytes // 4))
-        self.lane = self._define("lane", WARP, self.thread % WARP)
+        self.lane = self.builder.define("lane", WARP, self.thread % WARP)
         self.role = self._computed("role", 3, "warp_uniform", self.thread // WARPGROUP)
         # Of the warpgroup's first slab of rows in a tile, and of the warp among those that share it.
         self.first_slab = ZERO if self.layout.in_turns else (self.role - 1) * self.layout.slabs
@@ -121,18 +120,13 @@ class GemmLowering:
             Collective(function, "gemm.cuh", tuple(constants), operands, False, is_alone=is_alone)
         )
 
-    def _define(self, name: str, extent: Size, index: Index, clamped: bool = False) -> Index:
-        axis = Axis(extent, name)
-        self.builder.emit(*[] if same(extent, 1) else [Define(axis, index, clamped)])
-        return at(axis)
-
     def _computed(self, name: str, extent: Size, function: str, *operands: Index) -> Index:
         """An index that a function of gemm.cuh gives."""
         if same(extent, 1):
             return ZERO
         value = Op(torch.int32, function, tuple(Position(torch.int32, index) for index in operands))
         self.builder.evaluate([value], {})
-        return self._define(name, extent, at(Loaded(value, extent)))
+        return self.builder.define(name, extent, at(Loaded(value, extent)))
 
     @contextmanager
     def _tiles(self, in_turns: bool) -> Iterator[_Tile]:
@@ -143,8 +137,8 @@ class GemmLowering:
             turn = round * teams + (self.role - 1 if in_turns else ZERO)
             number = turn * clusters + self.block // layout.cluster
             with self.builder.when(below(number, count)):
-                number = self._define("tile", count, number)
-                batch = self._define("batch", batches, number // (rows * columns))
+                number = self.builder.define("tile", count, number)
+                batch = self.builder.define("batch", batches, number // (rows * columns))
                 order = (
                     number % (rows * columns),
                     ZERO + rows,
@@ -187,7 +181,7 @@ class GemmLowering:
         is_ragged = (
             exact_quotient(extent, layout.height * layout.cluster if dim == ROWS else layout.width) is None
         )
-        position = self._define(name, extent // width, index, is_ragged) * width
+        position = self.builder.define(name, extent // width, index, is_ragged) * width
         return _Place(position, (below(index, extent // width),) if is_ragged else ())
 
     def _row(self, tile: _Tile, slab: Index, within: Index) -> _Place:
@@ -238,7 +232,8 @@ class GemmLowering:
             self._lanes(tile, row.position, column.position, VECTOR) as frame,
         ):
             for load, queue in queues.items():
-                assert isinstance(placed := frame[load], Load)
+                placed = frame[load]
+                assert isinstance(placed, Load)
                 self.builder.emit(Copy(element(queue, slot * _PIECE + i * VECTOR + at(frame.lane)), placed))
 
     def _advance(self, tile: _Tile, queues: dict[Load, Array], piece: Index) -> None:
@@ -254,7 +249,9 @@ class GemmLowering:
                 builder.emit(*(Copy(element(q, place), element(q, place + _PIECE)) for q in queues.values()))
         if depth < pieces:
             with builder.when(below(piece + depth, pieces)):
-                self._enqueue(tile, queues, self._define("piece", pieces, piece + depth), ZERO + (depth - 1))
+                self._enqueue(
+                    tile, queues, self.builder.define("piece", pieces, piece + depth), ZERO + (depth - 1)
+                )
 
     def _prefetch(self, tile: _Tile, loads: list[Load]) -> None:
         """L2 gets them while the products run. A lane asks for a line at a time."""

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 
+from fusionfe.executor.codegen.attention import AttentionLowering
 from fusionfe.executor.codegen.builder import Builder, below, variable
 from fusionfe.executor.codegen.frame import Meanings
 from fusionfe.executor.codegen.gemms import GemmLowering
@@ -329,7 +330,7 @@ def _name(nests: Sequence[Nest]) -> str:
 
 def _starts_early(geometry: Geometry) -> bool:
     """Other large kernels would gain little, and they have the better use for restricted pointers."""
-    is_short = bool(geometry.product) or geometry.nest.nbytes < geometry.options.launch_bytes
+    is_short = geometry.has_own_loop or geometry.nest.nbytes < geometry.options.launch_bytes
     return is_short and geometry.cluster == 1 and not geometry.cooperative and not geometry.gemm
 
 
@@ -348,9 +349,9 @@ def lower(geometries: Sequence[Geometry], partials: dict[Combine, Partials]) -> 
         with builder.when(*[below(variable(block), start + geometry.blocks)] if is_fusion else []):
             if geometry.gemm:
                 GemmLowering(geometry, builder, thread, variable(block), wide_indices).lower(partials)
-            elif geometry.product:
-                lowering = ProductLowering(geometry, builder, thread, variable(block) - start, wide_indices)
-                lowering.lower(is_dependent)
+            elif geometry.has_own_loop:
+                kind = ProductLowering if geometry.product else AttentionLowering
+                kind(geometry, builder, thread, variable(block) - start, wide_indices).lower(is_dependent)
             else:
                 builder.emit(*[Barrier("launch_next"), Barrier("await_earlier")] * is_dependent)
                 number = take_ticket(geometry, builder) if geometry.looks_back else variable(block) - start

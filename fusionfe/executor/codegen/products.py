@@ -21,7 +21,6 @@ from fusionfe.executor.codegen.kernel_ir import (
     Barrier,
     Collective,
     Copy,
-    Define,
     Loop,
     Prefetch,
     Result,
@@ -35,11 +34,11 @@ from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.products import GROUPS, QUAD
 from fusionfe.executor.schedule.schedule import WARP
 from fusionfe.ir.expr import Expr, Field, Load, Op, Reduced, decided, literal, rewrite, walk
-from fusionfe.ir.index import ZERO, Axis, Index, at
+from fusionfe.ir.index import ZERO, Axis, Index
 from fusionfe.ir.layout import VECTOR_BYTES
 from fusionfe.ir.nest import Store
 from fusionfe.ir.products import RUN
-from fusionfe.ir.sizes import Size, ceil_div, exact_quotient, same
+from fusionfe.ir.sizes import ceil_div, exact_quotient
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 F32 = torch.float32
@@ -62,17 +61,14 @@ class ProductLowering:
         self.halves = -(-self.most_rows // GROUPS)
         # Blocks that start together have the same weights, which L2 then serves.
         tiles = [geometry.dims[d].tiles for d in (3 - geometry.swept, 0)]
-        self.block, row_tile = (self._define("tile", n, i) for n, i in zip(tiles, digits(block, tiles)))
+        self.block, row_tile = (
+            self.builder.define("tile", n, i) for n, i in zip(tiles, digits(block, tiles))
+        )
         self.thread, self.first_row = variable(thread), row_tile * self.most_rows
-        self.warp = self._define("warp", self.layout.warps, self.thread // WARP)
-        self.group = self._define("group", GROUPS, self.thread % WARP // QUAD)
-        self.quad = self._define("quad", QUAD, self.thread % QUAD)
+        self.warp = self.builder.define("warp", self.layout.warps, self.thread // WARP)
+        self.group = self.builder.define("group", GROUPS, self.thread % WARP // QUAD)
+        self.quad = self.builder.define("quad", QUAD, self.thread % QUAD)
         self.statistics: dict[Reduced, Array] = {}  # in shared memory, with a state for each row
-
-    def _define(self, name: str, extent: Size, index: Index, clamped: bool = False) -> Index:
-        axis = Axis(extent, name)
-        self.builder.emit(*[] if same(extent, 1) else [Define(axis, index, clamped)])
-        return at(axis)
 
     def _frame(
         self, row: Index, column: Index, inner: Index, states: dict[Expr, Expr] | None = None
@@ -110,7 +106,7 @@ class ProductLowering:
         with builder.loop(Axis(sums[0].length, "i"), Loop.UNROLLED) as i:
             builder.emit(*(Store(array, i, literal(0, F32)) for array in sums))
         rows = [
-            self._define("row", self.rows, self.first_row + self.group + GROUPS * h, True)
+            self.builder.define("row", self.rows, self.first_row + self.group + GROUPS * h, True)
             for h in range(self.halves)
         ]
         rounds = ceil_div(self.depth // layout.run, layout.warps * layout.batch * QUAD)
@@ -126,10 +122,12 @@ class ProductLowering:
     def _columns(self) -> list[Index]:
         each, is_ragged = self.layout.columns, exact_quotient(self.count, self.layout.tile) is None
         if self.layout.across:
-            first = self._define("column", self.count // each, self.block * GROUPS + self.group, is_ragged)
+            first = self.builder.define(
+                "column", self.count // each, self.block * GROUPS + self.group, is_ragged
+            )
             return [first * each + n for n in range(each)]
         places = (self.block * self.layout.tile + self._local_column(n) for n in range(each))
-        return [self._define("column", self.count, place, is_ragged) for place in places]
+        return [self.builder.define("column", self.count, place, is_ragged) for place in places]
 
     def _runs(self, round: Index) -> list[tuple[Index, Index]]:
         """For each step of a batch: where the thread's run starts, and how many are left from there on."""
@@ -139,7 +137,7 @@ class ProductLowering:
         places = [first + QUAD * step for step in range(layout.batch)]
         return [
             (
-                self._define("j", runs, place, is_ragged) * layout.run,
+                self.builder.define("j", runs, place, is_ragged) * layout.run,
                 place * -1 + runs if is_ragged else ZERO + 1,
             )
             for place in places
@@ -176,7 +174,7 @@ class ProductLowering:
         }
         with builder.loop(Axis(-(-self.most_rows // teams), "n"), Loop.SERIAL) as turn:
             place, own = turn * teams + self.thread // team, dict[Expr, Expr]()
-            row = self._define("row", self.rows, place, clamped=True)
+            row = self.builder.define("row", self.rows, place, clamped=True)
             for reduction, type in types.items():
                 state = element(builder.registers("state", torch.int32, 1, states=type))
                 with builder.when(below(place, self.rows)):
@@ -199,7 +197,7 @@ class ProductLowering:
         with builder.loop(Axis(steps, "i"), kind) as step:
             place = step * team + self.thread % team
             with builder.when(below(place, runs)):
-                start = self._define("j", runs, place) * RUN
+                start = self.builder.define("j", runs, place) * RUN
                 frames = (self._frame(row, ZERO, start + i, own) for i in range(RUN))
                 inputs = self._values(reduction.inputs, frames)
                 builder.evaluate(itertools.chain(*inputs), {})
@@ -280,7 +278,10 @@ class ProductLowering:
                     product: _sum([element(array, place + warp * size) for warp in range(layout.warps)])
                     for product, array in zip(self.nest.products, cells)
                 }
-                row, column = self._define("row", self.rows, row), self._define("column", self.count, column)
+                row, column = (
+                    self.builder.define("row", self.rows, row),
+                    self.builder.define("column", self.count, column),
+                )
                 frame = self._frame(row, column, ZERO, totals)
                 stores = [frame.store(store) for store in self.nest.stores]
                 builder.evaluate((root for store in stores for root in store.roots), {})

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Literal
 
 from fusionfe.executor.runtime.interface import COUNTERS
+from fusionfe.executor.schedule.attention import attention_layout
 from fusionfe.executor.schedule.combine import Combine, Dimension, Meeting, combine_for
 from fusionfe.executor.schedule.fixed_order import fixed_order
 from fusionfe.executor.schedule.gemms import THREADS, gemm_combines, gemm_layout
@@ -76,8 +77,11 @@ class Geometry:
         self.nest, self.schedule, self.options = nest, schedule, options
         self.gemm = gemm_layout(nest, schedule, options) if nest.gemms else None
         self._check_schedule()
+        self.attention = attention_layout(nest, schedule, options.target) if nest.attentions else None
         self.product = product_layout(nest, schedule, options.target) if nest.products else None
-        self.order = None if self.product else fixed_order(nest, options)
+        self.has_own_loop = bool(self.product or self.attention)
+        """It is lowered as a whole, without sweeps and combines."""
+        self.order = None if self.has_own_loop else fixed_order(nest, options)
         self.run = self.order.items_in_a_run(schedule) if self.order else 1
         """So many neighbouring positions of the swept dimension are items of one thread."""
         self.looks_back = bool(nest.row_ops) and schedule.sweep.grid.is_tiled
@@ -100,7 +104,7 @@ class Geometry:
         if self.gemm:
             combines = gemm_combines(nest.reductions, self.work.deferred, self.space.dims, self.gemm)
             self.combines = [(None, combine) for combine in combines]
-        elif not self.product:
+        elif not self.has_own_loop:
             self.combines = self._combines()
             self.ranges = self._ranges()
             self._check()
@@ -141,7 +145,7 @@ class Geometry:
             or has_tile
             or self.nest.row_ops
             or self.order
-            or self.product
+            or self.has_own_loop
             or self.nest.is_unrolled
         ):
             return None
@@ -184,7 +188,7 @@ class Geometry:
         if (
             self.nest.reductions
             and not self.nest.row_ops
-            and not self.product
+            and not self.has_own_loop
             and self.strided is None
             and tiled
             and self.blocks > options.most_blocks

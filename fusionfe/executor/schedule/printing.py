@@ -22,13 +22,16 @@ def describe(geometry: Geometry) -> str:
     team = f"{sweep.threads} thread{'s' if sweep.threads > 1 else ''}"
     if gemm := geometry.gemm:
         count = "Large product" if len(gemm.rights) == 1 else f"{len(gemm.rights)} large products"
-        teams = "in turns" if gemm.in_turns else "together"
+        way = "in turns" if gemm.in_turns else "together"
         return (
-            f"{count}: two warpgroups take tiles of {gemm.height}x{gemm.width} {teams}, {gemm.stages} stages."
+            f"{count}: two warpgroups take tiles of {gemm.height}x{gemm.width} {way}, {gemm.stages} stages."
         )
     if layout := geometry.product:
         runs = f"{layout.batch} run{'s' * (layout.batch > 1)} of {layout.run} at a time"
         return f"Product on tensor cores: {layout.tile} columns to {geometry.threads} threads, {runs}."
+    if teams := geometry.attention:
+        rows = f"{teams.rows} quer{'ies' if teams.rows > 1 else 'y'} to a block"
+        return f"Attention: {rows}, whose {teams.teams} teams each take keys in batches of {teams.batch}."
     if geometry.nest.row_ops:
         work = "Sort" if any(isinstance(op.how, Ranking) for op in geometry.nest.row_ops) else "Scan"
         team += " to a tile" if geometry.looks_back else " to a row"

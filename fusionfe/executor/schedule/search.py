@@ -75,7 +75,7 @@ def _stores_bytes(access: Access) -> bool:
 
 def scattered_bytes(nest: Nest, geometry: Geometry | None = None) -> int:
     """Of the accesses that walk memory in another order than the threads do, and pass through no tile."""
-    if nest.products or (geometry and geometry.transposed):
+    if nest.products or nest.attentions or (geometry and geometry.transposed):
         return 0
     direct = (access for access in nest.accesses if not nest.is_elementwise or isinstance(access, Store))
     return sum(
@@ -89,6 +89,9 @@ def cost(nest: Nest, options: CompilerOptions) -> int:
     """The nest's time, counted in bytes. `Infeasible` says why it cannot be one kernel."""
     if nest.gemms:
         return gemm_bytes(next(_proposed(prepared(nest), options)))
+    if nest.attentions:
+        next(_proposed(nest, options))
+        return options.launch_bytes + nest.nbytes
     if nest.taps:
         check_window(nest)
         return options.launch_bytes + nest.nbytes

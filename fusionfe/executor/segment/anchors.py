@@ -12,7 +12,7 @@ from fusionfe.ir.graph import Along, Formula, Map, Node, Part, Read, Reduce, Rei
 from fusionfe.ir.index import Div, Mod
 from fusionfe.ir.nest import TAP, instructions
 from fusionfe.ir.sizes import value_of
-from fusionfe.records.reduction_kinds import DOT
+from fusionfe.records.reduction_kinds import ATTEND, DOT
 
 COSTLY = 20
 """Instructions that are not worth repeating for each element of a broadcast."""
@@ -91,7 +91,7 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
         if isinstance(node, Segments) and len(node.terms) == 1:
             own = _Demand(0, 0)  # It takes what lies in the gaps of another's ranges, if there is another.
         is_paired = demands[node].is_paired and isinstance(node, Map | Reindex)
-        if isinstance(node, Reduce):
+        if isinstance(node, Reduce) and node.kind != ATTEND.name:
             is_paired = _numel(node.inputs[0]) >= _PAIRED * largest[node.inputs[0]] > 0
         # A gather whose source is also its index needs that at two places.
         for operand in node.operands if isinstance(node, Reindex) else dict.fromkeys(node.operands):
@@ -115,6 +115,9 @@ def _demands(nodes: list[Node], roots: list[Node]) -> dict[Node, _Demand]:
         if isinstance(node, Reduce) and node.kind == DOT.name:
             rows, weights = (demands[operand] for operand in node.inputs)
             rows.is_rows, weights.repeats = True, 0  # All rows share each weight.
+        if isinstance(node, Reduce) and node.kind == ATTEND.name:
+            for operand in node.inputs:  # Each is computed once for all that it is broadcast along.
+                demands[operand].repeats = 0
     return demands
 
 

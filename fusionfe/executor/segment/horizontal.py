@@ -19,7 +19,7 @@ _FURTHEST = 8  # steps that a product overtakes
 
 def _is_one_sweep(nest: Nest) -> bool:
     """Then none of its blocks waits for another."""
-    if nest.row_ops or nest.taps or nest.products or nest.gemms:
+    if nest.row_ops or nest.taps or nest.products or nest.gemms or nest.attentions:
         return bool(nest.products)
     reduced = frozenset().union(*(reduction.over for reduction in nest.reductions))
     if any(reduction.over != reduced for reduction in nest.reductions):

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fusionfe.executor.schedule.fixed_order import fixed_order
+from fusionfe.executor.schedule.heuristics.attention import attention
 from fusionfe.executor.schedule.heuristics.columns import as_columns, persistent_columns, streaming_columns
 from fusionfe.executor.schedule.heuristics.elementwise import elementwise, folds
 from fusionfe.executor.schedule.heuristics.gemms import gemm_bytes, gemms
@@ -43,7 +44,7 @@ def prepared(nest: Nest) -> Nest:
     """With softmax in one sweep, unless its rows are short and persist anyway: then rescaling costs more."""
     nest = with_moves_as_bits(nest)
     online = with_online_softmax(nest)
-    if online is nest or nest.row_ops or nest.products or nest.gemms:
+    if online is nest or nest.row_ops or nest.products or nest.gemms or nest.attentions:
         return nest
     rows = rows_of(online)
     return nest if len(rows.work.sweeps) > 1 and rows.elements <= 256 else online
@@ -51,7 +52,7 @@ def prepared(nest: Nest) -> Nest:
 
 def tiled(nest: Nest, options: CompilerOptions) -> Nest:
     """Unrolled, where neighbouring points have much in common."""
-    if nest.gemms:
+    if nest.gemms or nest.attentions:
         return nest
     if nest.row_ops:
         return short_scan_tile(nest, options) or nest
@@ -88,6 +89,9 @@ def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     """The last of them needs nothing of the device, unless the nest reduces over different axes."""
     if nest.gemms:
         yield from gemms(nest, options)
+        return
+    if nest.attentions:
+        yield from attention(nest, options)
         return
     if nest.is_unrolled and not nest.row_ops:
         yield from (windows if nest.taps else pairs)(nest, options)
