@@ -28,8 +28,8 @@ class Options:
     batch_invariant: bool = False
     """In generated kernels, a row's result has the same bits whatever its place and the batch's size."""
 
-    fused_products: bool = False
-    """Large 16-bit products join the work after them on sm_90. Those kernels have not yet run on a GPU."""
+    fused_products: bool = True
+    """On sm_90, a large 16-bit product joins the work after it where that beats cuBLAS."""
 
     shared_gpu: bool | None = None
     """No kernel needs the whole GPU at once, so none waits for another stream's kernels, such as NCCL's.

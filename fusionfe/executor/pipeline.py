@@ -15,7 +15,7 @@ from fusionfe.executor.segment import Segment, segment
 from fusionfe.executor.signature import Signature
 from fusionfe.ir.graph import Call, Graph
 from fusionfe.ir.lowering import lower
-from fusionfe.ir.nest import HorizontalFusion, Nest
+from fusionfe.ir.nest import Nest
 from fusionfe.ir.verify import verify_graph
 from fusionfe.options import CompilerOptions
 from fusionfe.records import verify
@@ -48,15 +48,15 @@ def segmented(
 
 
 def _for_kernels(segments: list[Segment], options: CompilerOptions) -> CompilerOptions:
-    """Around products with a few rows, the memory would lie idle between one kernel and the next.
+    """Between short kernels the GPU would lie idle. On an H100 each saves 1 to 2 us by starting early.
 
     A lone kernel has none of ours to overlap with, and only loses its restricted pointers: 1 us of 14.
     """
-    steps = (s.step.nests[0] if isinstance(s.step, HorizontalFusion) else s.step for s in segments)
-    has_products = len(segments) > 1 and any(isinstance(step, Nest) and step.products for step in steps)
-    return (
-        replace(options, dependent_launches=True) if has_products and options.target.arch >= 90 else options
-    )
+    steps = [s.step for s in segments]
+    # A second launch finishes the sums along one of two directions.
+    has_two = any(isinstance(step, Nest) and len({r.over for r in step.reductions}) > 1 for step in steps)
+    is_chain = len(steps) > 1 or has_two
+    return replace(options, dependent_launches=True) if is_chain and options.target.arch >= 90 else options
 
 
 def _linked(

@@ -16,8 +16,10 @@ from torch.backends import cuda
 
 from fusionfe.fx.traced import has_unknown_size, is_static, same, tensors_in
 
-_MOST_QUERIES = 4  # of one head's keys, which they then wait for. More wait for arithmetic.
-_MOST_SHORT_QUERIES, _SHORT = 16, 1 << 24  # products, which take less time than a call into torch
+# For one head's keys. On an H100 our kernel wins or ties up to so many products of queries and keys. Past
+# that it waits for arithmetic, and takes up to 1.2 times cuDNN's time with 4 queries, and 1.8 with 8.
+_MOST_QUERIES, _MOST_PRODUCTS = 16, 1 << 24
+_MOST_QUERIES_OF_COMPUTED_KEYS = 8  # which torch's kernels would need written out first
 _WIDEST = 256
 
 
@@ -36,13 +38,15 @@ torch.library.register_fake(
 )
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, order: Sequence[int], **given: Any) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, order: Sequence[int], keys_are_stored: bool, **given: Any
+) -> Tensor:
     """Stands for `F.scaled_dot_product_attention`, whose result has its dims in that `order` in memory."""
     operands, mask = [query, key, value], given.get("attn_mask")
     if torch.is_autocast_enabled(kind := query.device.type):
         operands = [x.to(torch.get_autocast_dtype(kind)) for x in operands]
     is_causal, is_grouped = given.get("is_causal", False), given.get("enable_gqa", False)
-    if _has_few_queries(operands, given):
+    if _has_few_queries(operands, keys_are_stored, given):
         if mask is not None and mask.is_floating_point():
             mask = mask.to(operands[0].dtype)
         scale = given.get("scale")
@@ -56,7 +60,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, order: Sequence[int], *
     return F.scaled_dot_product_attention(query, key, value, **given)
 
 
-def _has_few_queries(operands: list[Tensor], given: dict[str, Any]) -> bool:
+def _has_few_queries(operands: list[Tensor], keys_are_stored: bool, given: dict[str, Any]) -> bool:
     """As in decoding, and with nothing that only torch's kernels have: derivatives, dropout or a triangle."""
     tensors = tensors_in([operands, given.get("attn_mask")])
     if any(x.ndim != 4 for x in operands) or any(map(has_unknown_size, tensors)):
@@ -77,9 +81,9 @@ def _has_few_queries(operands: list[Tensor], given: dict[str, Any]) -> bool:
     if not is_alike or query.shape[1] % key.shape[1]:
         return False
     queries = query.shape[1] // key.shape[1] * query.shape[2]
-    return queries <= _MOST_QUERIES or (
-        queries <= _MOST_SHORT_QUERIES and bool(query.numel() * key.shape[2] <= _SHORT)
-    )
+    if not keys_are_stored and queries <= _MOST_QUERIES_OF_COMPUTED_KEYS:
+        return True
+    return queries <= _MOST_QUERIES and bool(query.numel() * key.shape[2] <= _MOST_PRODUCTS)
 
 
 def _may_conform(operands: list[Tensor], given: dict[str, Any]) -> bool:

@@ -182,7 +182,10 @@ class _Entries:
     def reduced_by_entry(self, kind: ReductionKind, base: Node, source: Node) -> Node:
         """The first entry of each row updates it, so only those are touched, and each is rounded once."""
         keys = self.sorted[0]
-        start, end = self.search(keys), self.search(apply("add", cast(keys, INT), constant(1, INT)))
+        (place,) = own_index(both := (2 * self.count,))  # Each key and the next number, in one search.
+        twice = nodes.reindex(cast(keys, INT), both, [place // 2])
+        bounds = self.search(apply("add", twice, cast(nodes.position(both, place % 2), INT)))
+        start, end = (_every(bounds, self.count, 2, n) for n in (0, 1))
         is_first = _test("eq", start, sorts.positions(keys.shape, 0))
         totals = self.totals(kind, self.as_rows(source), start, apply("where", is_first, end, start))
         rows, index = self.as_rows(base), _by_row(cast(keys, torch.int64), totals.shape)

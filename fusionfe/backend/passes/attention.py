@@ -46,9 +46,19 @@ def simplify_attention(module: GraphModule) -> None:
         for node in nodes:  # Last, as the proofs know only torch's function.
             if _has_fused_kernels(_plain_tensor(node)):
                 node.target = attention
-                node.args += (tuple(memory_order(_plain_tensor(node))),)
+                node.args += (tuple(memory_order(_plain_tensor(node))), _is_stored(node.args[1]))
         if nodes:
             part.recompile()
+
+
+def _is_stored(node: Any) -> bool:
+    """Whether its memory is that of one of the graph's arguments or results, as a cache's is."""
+    if (own := _plain_tensor(node)) is None:
+        return True
+    graph, storage = node.graph, torch_private.storage_id()
+    ends = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
+    tensors = (x for x in map(_plain_tensor, ends) if x is not None and torch_private.has_strides(x))
+    return any(storage(x) == storage(own) for x in tensors)
 
 
 def _has_fused_kernels(result: Tensor) -> bool:

@@ -32,7 +32,7 @@ from fusionfe.ir.sizes import split_multiple
 _lanes = functools.cache(lambda width: Axis(width, "k"))
 
 
-def _is_aligned(first: Load, width: int) -> bool:
+def is_aligned(first: Load, width: int) -> bool:
     return first.buffer.alignment >= width * first.dtype.itemsize and first.offset.is_multiple(width)
 
 
@@ -43,7 +43,7 @@ def _vector(first: Load, width: int) -> Vector:
 def as_vector(values: Sequence[Expr]) -> Vector | None:
     """If they are the elements of one aligned vector, in order."""
     first = values[0]
-    if not isinstance(first, Load) or not _is_aligned(first, len(values)):
+    if not isinstance(first, Load) or not is_aligned(first, len(values)):
         return None
     wanted = (Load(first.dtype, first.buffer, first.offset + n, first.mask) for n in range(len(values)))
     return _vector(first, len(values)) if all(a is b for a, b in zip(values, wanted)) else None
@@ -63,7 +63,7 @@ def _runs(accesses: dict[int, Load]) -> Iterator[list[int]]:
         while len(lanes) > 1:
             lane, width = min(lanes), 1
             first = accesses[lanes[lane]]
-            while all(lane + n in lanes for n in range(2 * width)) and _is_aligned(first, 2 * width):
+            while all(lane + n in lanes for n in range(2 * width)) and is_aligned(first, 2 * width):
                 width *= 2
             run = [lanes.pop(lane + n) for n in range(width)]
             yield from [run] * (width > 1)

@@ -249,7 +249,8 @@ class _Renderer(Values):
         self.line(f"{'__syncthreads' if barrier.kind == 'block' else barrier.kind}();")
 
     def _prefetch(self, prefetch: ir.Prefetch) -> None:
-        self.line(f"prefetch({self.address(self.pointer(prefetch.source.buffer), prefetch.source.offset)});")
+        address = self.address(self.pointer(prefetch.source.buffer), prefetch.source.offset)
+        self.line(f"prefetch({address}{f', {prefetch.nbytes}' * bool(prefetch.nbytes)});")
 
     def _operand(self, operand: Load | Index | ir.TensorMap) -> str:
         if isinstance(operand, ir.TensorMap):

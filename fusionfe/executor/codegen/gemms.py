@@ -211,7 +211,7 @@ class GemmLowering:
         roots = (root for store in self.nest.stores for root in store.roots)
         used = (e for e in walk(roots, lambda e: isinstance(e, Gemm)) if isinstance(e, Load))
         rows, plain = space.axes[ROWS], (e for e in used if not e.mask and not e.operands)
-        loads, words = [], 0
+        loads, words = list[Load](), 0
         for load in plain:
             own = _PIECE * load.dtype.itemsize // 4
             is_large = rows in space.flat(load.offset).atoms() and space.form(load, VECTOR) == Form.ALIGNED

@@ -278,9 +278,10 @@ class Barrier:
 
 @dataclass(frozen=True, slots=True)
 class Prefetch:
-    """Asks L2 for the memory around an element."""
+    """Asks L2 for the memory around an element, or from sm_90 on for so many aligned bytes from it on."""
 
     source: Load
+    nbytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,7 +76,8 @@ def _line(statement: ir.Statement, names: _Names) -> str:
             verb = "copy_async" if statement.asynchronous else "copy"
             return f"{verb} {names.expression(statement.source)} to {names.expression(statement.target)}"
         case ir.Prefetch():
-            return f"prefetch {names.expression(statement.source)}"
+            length = f"{statement.nbytes} bytes at " * bool(statement.nbytes)
+            return f"prefetch {length}{names.expression(statement.source)}"
         case ir.Wait():
             return f"wait for all but {names.index(statement.pending)} commits"
         case ir.Accumulate():

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from fusionfe.executor.codegen.builder import Builder, below, element, variable
-from fusionfe.executor.codegen.coalesce import as_vector
+from fusionfe.executor.codegen.coalesce import as_vector, is_aligned
 from fusionfe.executor.codegen.frame import Frame, Meanings
 from fusionfe.executor.codegen.kernel_ir import (
     Accumulate,
@@ -36,13 +36,14 @@ from fusionfe.executor.schedule.schedule import WARP
 from fusionfe.ir.expr import Expr, Field, Load, Op, Reduced, decided, literal, rewrite, walk
 from fusionfe.ir.index import ZERO, Axis, Index
 from fusionfe.ir.layout import VECTOR_BYTES
-from fusionfe.ir.nest import Store
+from fusionfe.ir.nest import Store, traffic
 from fusionfe.ir.products import RUN
-from fusionfe.ir.sizes import ceil_div, exact_quotient
+from fusionfe.ir.sizes import ceil_div, exact_quotient, value_of
 from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 F32 = torch.float32
 _NO_LANE = Axis(1, "k")
+_PREFETCHED = 8 << 20  # bytes. On an H100, four layers of Llama 3 8B take 1% longer with twice as many.
 
 
 class ProductLowering:
@@ -96,8 +97,10 @@ class ProductLowering:
     def lower(self, is_dependent: bool) -> None:
         layout, builder = self.layout, self.builder
         columns = self._columns()
-        builder.emit(*[Barrier("launch_next")] * is_dependent)
-        if (is_dependent or layout.statistics) and self.halves == 1:
+        # What the next kernel asks L2 for would not outlast a long one.
+        is_long = is_dependent and self.nest.nbytes > 3 * self.geometry.options.launch_bytes
+        builder.emit(*[Barrier("launch_next")] * (is_dependent and not is_long))
+        if is_dependent or layout.statistics:
             self._prefetch(columns)
         builder.emit(*[Barrier("await_earlier")] * is_dependent)
         if layout.statistics:
@@ -111,6 +114,8 @@ class ProductLowering:
         ]
         rounds = ceil_div(self.depth // layout.run, layout.warps * layout.batch * QUAD)
         with builder.loop(Axis(rounds, "n"), Loop.SERIAL) as round:
+            with builder.when(round + 1 - rounds):
+                builder.emit(*[Barrier("launch_next")] * is_long)
             self._multiply(sums, rows, columns, round)
         self._finish(sums)
 
@@ -144,24 +149,37 @@ class ProductLowering:
         ]
 
     def _prefetch(self, columns: list[Index]) -> None:
-        """While the first blocks wait, L2 gets their first weights. An earlier kernel may even write those.
-
-        It costs as much as the loads do, which packed weights have no time for.
-        """
-        weights = [
-            e for e in (p.inputs[1] for p in self.nest.products) if isinstance(e, Load) and not e.operands
-        ]
-        resident = self.geometry.options.target.sms * self.geometry.schedule.blocks_per_sm
-        if not weights:
+        """While the first blocks wait, L2 gets their first weights. An earlier kernel may write those."""
+        builder, target = self.builder, self.geometry.options.target
+        loads = ([e for e in walk([p.inputs[1]]) if isinstance(e, Load)] for p in self.nest.products)
+        heaviest = (max(own, key=traffic) for own in loads if own)
+        if not (weights := [e for e in heaviest if not e.operands and not e.mask]):
             return
-        with self.builder.when(below(self.block, resident)):
-            starts = [start for start, _ in self._runs(ZERO)]
-            if self.layout.across:
-                frames = [self._frame(ZERO, columns[0], start + i) for start in starts for i in range(RUN)]
-            else:
-                frames = [self._frame(ZERO, column, start) for start in starts for column in columns]
-            wanted = dict.fromkeys(itertools.chain(*self._values(weights, frames)))
-            self.builder.emit(*(Prefetch(e) for e in wanted if isinstance(e, Load) and not e.mask))
+        resident = target.sms * self.geometry.schedule.blocks_per_sm
+        with builder.when(below(self.block, resident)):
+            if self.layout.across and self.halves == 1:
+                starts = (start + i for start, _ in self._runs(ZERO) for i in range(RUN))
+                placed = self._values(weights, (self._frame(ZERO, columns[0], start) for start in starts))
+                wanted = dict.fromkeys(itertools.chain(*placed))
+                builder.emit(*(Prefetch(e) for e in wanted if isinstance(e, Load)))
+            elif not self.layout.across and target.arch >= 90 and isinstance(self.depth, int):
+                self._prefetch_columns(weights, resident)
+
+    def _prefetch_columns(self, weights: list[Load], resident: int) -> None:
+        """A thread asks for the start of one, if that is a run of memory."""
+        builder, tile = self.builder, self.layout.tile
+        asking = min(resident * tile / value_of(self.count), 1) * sum(map(traffic, weights))
+        depth = int(self.depth)
+        length = min(max(int(depth * _PREFETCHED / asking) // 256, 1) * 256, depth)
+        with builder.when(below(self.thread, tile)):
+            column = builder.define("column", self.count, self.block * tile + self.thread, True)
+            ends = self._values(weights, (self._frame(ZERO, column, ZERO + i) for i in (0, length - 1)))
+            for first, last in ends:
+                assert isinstance(first, Load) and isinstance(last, Load)
+                span, width = last.offset - first.offset + 1, VECTOR_BYTES // first.dtype.itemsize
+                count = span.constant if not span.terms and isinstance(span.constant, int) else 0
+                if width <= count <= length and is_aligned(first, width):
+                    builder.emit(Prefetch(first, count // width * VECTOR_BYTES))
 
     def _statistics(self) -> None:
         """A team of whole warps takes a row at a time."""

@@ -16,9 +16,9 @@ from fusionfe.executor.codegen.staging import Slots, can_copy, fill, is_shared, 
 from fusionfe.executor.codegen.thread import Tile
 from fusionfe.executor.schedule.geometry import MOST_UNROLLED, ItemRange
 from fusionfe.executor.schedule.work import Phase, is_result
-from fusionfe.ir.expr import Expr, Load, Mask, Reduced, RowOp, walk
+from fusionfe.ir.expr import Expr, Load, Mask, Op, Reduced, RowOp, walk
 from fusionfe.ir.index import ZERO, Axis, Index, at
-from fusionfe.ir.nest import Store
+from fusionfe.ir.nest import TAP, Store
 from fusionfe.ir.sizes import ceil_div, same
 
 
@@ -36,6 +36,15 @@ def placed_store(tile: Tile, frame: Frame, store: Store, alone: Sequence[int] = 
             once += [thread.step(d), at(frame.lane) if d == len(geometry.dims) - 1 else ZERO]
     placed = frame.store(store, tuple(at(axis) * -1 for axis in lacking))
     return replace(placed, mask=(*placed.mask, *(index * -1 for index in once if index.terms)))
+
+
+def _tap_by_tap(roots: Sequence[Expr]) -> list[Expr]:
+    """A tile's taps, each for all its pixels before the next, so that few operands are live at once."""
+    ranks: dict[Expr, int] = {}
+    for e in walk(roots):
+        if isinstance(e, Op) and e.name == TAP:
+            ranks[e] = ranks.get(e.inputs[2], -1) + 1
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def compute(
@@ -58,6 +67,8 @@ def compute(
         for reduction, states in reductions.items():
             builder.emit(*states.share_counts(reduction, frame))
         with tile.lanes(frame) if has_lanes else nullcontext():
+            if tile.geometry.nest.taps:
+                roots = [*_tap_by_tap(roots), *roots]
             builder.evaluate(roots, sources)
             builder.emit(*additions, *stores)
 

@@ -26,7 +26,8 @@ _WITHOUT_BIAS = ("matmul", "aten.mm.default", "aten.bmm.default")
 _BIAS_FIRST = ("aten.addmm.default", "aten.baddbmm.default")
 _MOST_INSTRUCTIONS = 200  # of an epilogue
 _MOST_ACCESSES = 8  # of full size
-_LEAST_GAIN = 0.05  # of the product's time, since the prices are estimates
+_STAYS_IN_L2 = 24 << 20  # A smaller result costs its reader next to nothing.
+_LEAST_GAIN = 0.03  # of the product's time, since the prices are estimates
 
 
 class Operands(NamedTuple):
@@ -142,5 +143,6 @@ def check_gain(
     flops = 2 * value_of(result.layout.numel * operands.left.layout.shape[-1])
     moved = sum(Buffer(view.dtype, view.layout).nbytes for view in filter(None, operands)) + result.nbytes
     library = library_bytes(flops, moved, options)
-    if joined > cost(reader, options) + (1 - _LEAST_GAIN) * library:
+    apart = cost(reader, options) - result.nbytes * (result.nbytes < _STAYS_IN_L2)
+    if joined > apart + (1 - _LEAST_GAIN) * library:
         raise Refusal("cuBLAS and a kernel of its own are faster")

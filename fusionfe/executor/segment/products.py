@@ -8,10 +8,11 @@ from fusionfe.ir.expr import Load, walk
 from fusionfe.ir.graph import Stored
 from fusionfe.ir.index import Axis, at
 from fusionfe.ir.layout import Buffer
-from fusionfe.ir.nest import Nest, points
+from fusionfe.ir.nest import Nest, points, traffic
 from fusionfe.options import CompilerOptions
 
-_MOST_ROWS = 8  # whose norm is worth working out again in each block
+# Each block may work out again so many rows, of so many elements in all, for so many columns.
+_MOST_ROWS, _MOST_ELEMENTS, _MOST_COLUMNS = 8, 1 << 14, 1 << 15
 _MOST_STEPS = 4
 
 
@@ -21,10 +22,23 @@ def row_buffers(step: Step) -> list[Buffer]:
     return list(dict.fromkeys(e.buffer for e in rows if isinstance(e, Load)))
 
 
+def has_time_for_rows(nest: Nest) -> bool:
+    """Whether each block can afford to compute the rows of the nest's products.
+
+    Packed weights leave it no instructions to spare. On an H100, four layers of Llama 3 8B and its last
+    product take 637 us in 8 bits with the norms joined, and 564 without.
+    """
+    rows, weights = nest.products[0].inputs
+    moved = sum(traffic(e) for e in walk([weights]) if isinstance(e, Load))
+    is_packed = moved < weights.dtype.itemsize * points(weights.axes)
+    is_large = points(rows.axes) > _MOST_ELEMENTS or points(weights.axes - rows.axes) > _MOST_COLUMNS
+    return not (is_packed or is_large)
+
+
 def _with_norm(nest: Nest, norms: dict[Buffer, Nest], options: CompilerOptions) -> Nest:
     """With its own copy of the steps that normalise its rows, or as it is."""
     (product,) = nest.products
-    if points(product.inputs[0].axes - product.over) > _MOST_ROWS:
+    if points(product.inputs[0].axes - product.over) > _MOST_ROWS or not has_time_for_rows(nest):
         return nest
     joined = nest
     try:

@@ -19,7 +19,7 @@ from fusionfe.executor.segment.horizontal import fused_horizontally
 from fusionfe.executor.segment.inline import initial_steps
 from fusionfe.executor.segment.merge import Refusal, memory_of, merge
 from fusionfe.executor.segment.order import Group, arrange, between, contract
-from fusionfe.executor.segment.products import row_buffers, with_norms_joined
+from fusionfe.executor.segment.products import has_time_for_rows, row_buffers, with_norms_joined
 from fusionfe.ir.graph import Argument, Call, Graph, Initial, Stored, Write
 from fusionfe.ir.layout import Buffer
 from fusionfe.ir.nest import HorizontalFusion, Nest, points, traffic
@@ -168,7 +168,7 @@ class _Segmenter:
             raise Refusal("a write to an input must finish before that memory is used again")
         if any(isinstance(buffer, Initial) and buffer.target in writes(b) for buffer in made):
             raise Refusal("a scatter's target must be filled before it is updated")
-        if a.instructions >= COSTLY and not made.isdisjoint(row_buffers(b)):
+        if not made.isdisjoint(row_buffers(b)) and (a.instructions >= COSTLY or not has_time_for_rows(b)):
             raise Refusal("each block of the product would compute its rows again")
         if not flows and 8 * common < min(a.nbytes, b.nbytes) - self.options.launch_bytes:
             raise Refusal("they share little memory")

@@ -216,6 +216,10 @@ DEV void reduce_add_4(float* p, const float* x) {
 }
 
 DEV void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+#if __CUDA_ARCH__ >= 900
+// Both are multiples of 16.
+DEV void prefetch(const void* global, int bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes)); }
+#endif
 
 // Dependent launches. The next kernel of the stream may start once all blocks of this one have said so.
 

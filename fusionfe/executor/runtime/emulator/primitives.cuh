@@ -116,7 +116,7 @@ DEV void reduce_add_4(float* p, const float* x) {
   for (int k = 0; k < 4; k++) reduce_add(p + k, x[k]);
 }
 
-DEV void prefetch(const void*) {}
+DEV void prefetch(const void*, int = 0) {}
 DEV void launch_next() {}
 DEV void await_earlier() { emulator::machine->await_earlier(); }
 

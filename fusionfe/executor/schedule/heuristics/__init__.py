@@ -111,7 +111,9 @@ def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     stand_in = with_whole_pairs(nest) if nest.is_elementwise else nest
     is_transposed = any(map(stand_in.is_transposed, stand_in.large))
     are_totals = all(r.over == set(nest.axes) for r in nest.reductions)
-    if is_transposed and are_totals and deferrable(nest) == set(nest.reductions):
+    # Fetching a tile's instructions would take longest: 6.9 for the weights of 240 windows of 5x5.
+    is_tiny = nest.is_elementwise and nest.nbytes < options.launch_bytes // 32
+    if is_transposed and are_totals and deferrable(nest) == set(nest.reductions) and not is_tiny:
         yield from transposed_tiles(stand_in)
     if not nest.reductions:
         yield from elementwise(nest, options)

@@ -16,6 +16,8 @@ from fusionfe.ir.products import MOST_ROWS, RUN
 from fusionfe.ir.sizes import Size, exact_quotient
 from fusionfe.options import CompilerOptions
 
+_SHORT = 64  # steps, which eight warps can have in flight at once
+
 
 def _side_by_side(weights: Load, columns: Size, count: int, sms: int) -> int:
     """A thread's columns, where those are neighbours in memory."""
@@ -24,6 +26,18 @@ def _side_by_side(weights: Load, columns: Size, count: int, sms: int) -> int:
     while exact_quotient(columns, each) is None:
         each //= 2
     return each
+
+
+def _streaming(steps: float, count: int) -> tuple[int, int]:
+    """The warps and the batch for long work, where many threads with few loads each keep the memory busiest.
+
+    The warps follow from the contraction alone, so that products of one input can share a launch. On an H100
+    a layer of Llama 3 8B takes 154 so in bf16, and 162 with half the threads and four times the loads.
+    """
+    if steps <= _SHORT:
+        return 8, 4 if count == 1 else 1
+    # Ragged rounds cost a choice for each word.
+    return next((n for n in (16, 15, 14) if steps % (2 * n) == 0), 16), 2 if count == 1 else 1
 
 
 def products(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
@@ -45,7 +59,7 @@ def products(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
         # More columns share a read of the rows. Four gated layers with 16 rows: 263 so, and 308 with two.
         has_many_rows = height > (GROUPS if bits > 4 else GROUPS // 2)
         has_many_rows = has_many_rows and total >= (12 if length(depth) <= 8192 else 30) * sms
-        each = 4 if count <= 2 and (has_many_rows or (count == 2 and total >= 96 * sms)) else 2
+        each = 4 if count <= 2 and has_many_rows else 2
     blocks = -(-total // (GROUPS * each))
 
     # A thread has 8 loads of 16 bytes in flight, and 64 registers. But blocks that are all resident at once
@@ -58,6 +72,9 @@ def products(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     warps = min(
         clamp(power_above((12 if is_deep else 16) * sms / blocks), 4, most), power_above(steps / batch)
     )
+    is_streamed = blocks < 12 * sms and steps >= _SHORT / 2 and (steps > _SHORT or blocks > 2 * sms)
+    if is_streamed and not across and each == 2 and count <= 2 and height <= GROUPS:
+        is_deep, (warps, batch) = False, _streaming(steps, count)
 
     def schedule(warps: int) -> Schedule:
         first = Tiling(rows, serial=MOST_ROWS) if length(rows) > MOST_ROWS else Tiling(rows, Grid.SPLIT)

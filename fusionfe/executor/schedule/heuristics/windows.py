@@ -97,14 +97,14 @@ def _is_channels_last(nest: Nest) -> bool:
     return channels.issuperset([axis for axis in nest.order if axis not in taps][-1:])
 
 
-def _tile(taps: int, is_channels_last: bool, is_strided: bool) -> tuple[int, int]:
+def _tile(taps: int, is_channels_last: bool, is_strided: bool, has_sums: bool) -> tuple[int, int]:
     """Rows and columns of pixels. Times are on an H200."""
     if not is_channels_last:  # 3x3 on 64x128x56x56: 29 so, and 34 with one row.
         return 2 if taps > _FEW_TAPS or is_strided else 4, 8
     if taps <= _FEW_TAPS:  # 3x3 on 128x144x56x56: 66 so, and 77 with twice the channels and half the rows.
         return 4, 4
-    # Both gradients of 5x5 on 128x240x28x28: 136 so, and 144 the other way round.
-    return (2, 4) if is_strided else (7, 2) if taps <= _MANY_TAPS else (2, 7)
+    # On an H100, the weights' gradient of 5x5 on 128x240x28x28 takes 69 so, and 85 the other way round.
+    return (2, 4) if is_strided else (7, 2) if has_sums and taps <= _MANY_TAPS else (2, 7)
 
 
 def _lanes(nest: Nest) -> int:
@@ -113,6 +113,14 @@ def _lanes(nest: Nest) -> int:
     if any(stride(load, nest.order[-1]) != 1 for load in loads) or len(nest.reductions) > _MANY_TAPS:
         return 1
     return 2 if loads[0].dtype.itemsize == 2 or len(nest.taps) <= 16 * _FEW_TAPS else 1
+
+
+def _widest_store(axis: Axis) -> int:
+    """A thread's stores along a row each touch all of its warp's lines, so they must be few.
+
+    On an H100, 4 taps on 16x2048x2049 take 110 with three of them, and 758 with 16.
+    """
+    return next(n for n in (8, 4, 2, 1) if exact_quotient(axis.extent, n) is not None)
 
 
 def window_tile(nest: Nest) -> Nest | None:
@@ -126,12 +134,20 @@ def window_tile(nest: Nest) -> Nest | None:
     inner = {axis: int(axis.extent) for axis, period in phases.items() if axis.extent == period}
     pixels = [axis for axis in _pixel_axes(nest) if axis not in inner]
     is_strided = bool(inner) or loads[0].buffer.nbytes > 1.9 * _result_bytes(nest, loads[0], factors)
-    wishes = _tile(taps, is_last, is_strided)
+    wishes = _tile(taps, is_last, is_strided, bool(nest.reductions))
     for axis, wish in zip(pixels[::-1], wishes[::-1]):
         if inner and (taps <= _FEW_TAPS or not is_last):  # Each point is then a pixel for each phase.
             wish = max(wish // max(inner.values()), 2)
         wish *= 2 if len(pixels) == 1 else 1
+        if axis is nest.order[-1] and len(nest.taps) > 1 and axis.extent > 16:
+            wish = min(wish, _widest_store(axis) * max(taps // 3, 3))
         factors[axis] = _factor(nest, axis, wish, phases.get(axis, 1))
+    if is_last and not nest.reductions and loads[0].dtype.itemsize == 2:
+        # As lanes, two channels would be computed one after the other, while all their loads wait in
+        # registers. On an H100, 7x7 on 64x96x56x56 takes 69 so, and 82 with half as many blocks an SM.
+        channel = nest.order[-1]
+        if exact_quotient(channel.extent, 2) is not None and can_unroll(nest, channel, 2):
+            factors[channel] = 2
     return unrolled(nest, factors | inner, nest.order)
 
 
@@ -140,12 +156,12 @@ def _result_bytes(nest: Nest, load: Load, taps: dict[Axis, int]) -> int:
 
 
 def windows(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
-    """For an unrolled nest. A thread has all the loads of a tile in flight, and so few threads do."""
+    """For an unrolled nest."""
     lanes, sms = _lanes(nest), options.target.sms
     if not nest.reductions:
         matrix = Matrix(nest, (), nest.order)
         vector = matrix.space.aligned_vector(lanes)
-        per_sm = clamp(2400 // (len(nest.taps) * vector), 2, 4)  # Larger tiles would spill.
+        per_sm = 4 if len(nest.taps) * vector > 1000 else 6  # With more, the tile would spill.
         yield matrix.pointwise(vector, 128, 1, 1, batch=1, blocks_per_sm=per_sm)
         return
     over = nest.reductions[0].over
