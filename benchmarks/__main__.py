@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from . import implementations, report, timing, variants, verdicts, workloads
-from .implementations import AUTOTUNED, FUSED, INVARIANT, OURS, PEERS
+from .implementations import AUTOTUNED, INVARIANT, OURS, PEERS, UNFUSED
 from .measure import Run, measure
 
 
@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     variant = {"action": "append_const", "dest": "variants", "default": []}
     add("--autotune", const=AUTOTUNED, help="also time fusionfe with autotune=True", **variant)
     add("--batch-invariant", const=INVARIANT, help="also time fusionfe with batch_invariant=True", **variant)
-    add("--fused-products", const=FUSED, help="also time fusionfe with fused_products=True", **variant)
+    add("--unfused-products", const=UNFUSED, help="also time fusionfe with fused_products=False", **variant)
     add("--out", type=Path, default=Path("build/benchmarks"), help="the folder for results.json")
     add("--jobs", type=int, default=1, help="processes that compile side by side and time one at a time")
     add("--repeats", type=int, default=timing.REPEATS, help="timed runs of each case")

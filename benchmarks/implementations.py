@@ -16,12 +16,12 @@ from .workloads import TorchFunction, Workload
 
 OURS = "fusionfe"
 PEERS = ("eager", "inductor", "tuned", "nvfuser")
-AUTOTUNED, INVARIANT, FUSED = "autotuned", "invariant", "fused"
+AUTOTUNED, INVARIANT, UNFUSED = "autotuned", "invariant", "unfused"
 # fusionfe with other options than the default. These are no peers.
 VARIANTS = {
     AUTOTUNED: {"autotune": True},
     INVARIANT: {"batch_invariant": True},
-    FUSED: {"fused_products": True},
+    UNFUSED: {"fused_products": False},
 }
 
 # With its file of best configurations off, Inductor tunes each kernel in the process that runs it.

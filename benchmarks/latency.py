@@ -32,6 +32,7 @@ from .workloads import host_bound
 from .workloads.host_bound import MODELS, Step
 
 COMPILERS = ("fusionfe", "inductor")
+TUNED = "tuned"  # Inductor with coordinate descent, which also makes its own kernels for products of one row
 TARGETS = {"default": 0.85, "reduce-overhead": 1.0}  # the most of Inductor's time that a step should take
 RUNS, WARM_STEPS, PROFILED_STEPS = 5, 5, 20
 TOLERANCE = 0.05  # of the norm of eager's result, in bf16
@@ -50,6 +51,9 @@ def prepare(name: str, mode: str, options: argparse.Namespace) -> Callable[[], J
     with fusionfe.prims.reports() as reports:
         for compiler in ("eager", *options.compilers):
             compile_ = functools.partial(torch.compile, backend=compiler, mode=mode)
+            if compiler == TUNED:
+                settings = {"coordinate_descent_tuning": True, "triton.cudagraphs": mode != "default"}
+                compile_ = functools.partial(torch.compile, options=settings)
             steps[compiler] = step = model.bind((lambda fn: fn) if compiler == "eager" else compile_)
             for _ in range(WARM_STEPS - 1):
                 step()
@@ -180,13 +184,13 @@ def describe(name: str, result: Json) -> str:
         marks = (f"{x} {result[x]['gpu']:.0f} and {result[x]['host']:.1f}" for x in ("start", "half", "end"))
         counts = f"{result['captures']} captures, {result['replays']} replays"
         return f"{name}: {counts}; MiB on the GPU and the host: {', '.join(marks)}"
-    cells = {compiler: result[compiler] for compiler in COMPILERS if compiler in result}
+    cells = {compiler: result[compiler] for compiler in (*COMPILERS, TUNED) if compiler in result}
     parts = [
         f"{compiler} {cell['ms']:.3f} ms"
         + ("" if cell["gap"] <= TOLERANCE else f" (WRONG by {cell['gap']:.1%})")
         for compiler, cell in cells.items()
     ]
-    if len(cells) == len(COMPILERS):
+    if cells.keys() >= set(COMPILERS):
         ratio, target = cells["fusionfe"]["ms"] / cells["inductor"]["ms"], TARGETS[name.split()[-1]]
         parts.append(f"{ratio:.3f} ({'meets' if ratio <= target else 'MISSES'} {target})")
     return f"{name}: {', '.join(parts)}"
@@ -197,7 +201,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("models", nargs="*", help=f"some of {' '.join(MODELS)} (default: all)")
     add("--modes", nargs="+", choices=TARGETS, default=list(TARGETS))
-    add("--compilers", nargs="+", choices=COMPILERS, default=list(COMPILERS))
+    add("--compilers", nargs="+", choices=(*COMPILERS, TUNED), default=list(COMPILERS))
     add("--steps", type=int, default=60, help=f"steps in each of the {RUNS} timed runs")
     add("--memory", action="store_true", help=f"also watch memory over {REPLAYS} replays and {SHAPES} shapes")
     add(

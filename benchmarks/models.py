@@ -29,7 +29,7 @@ import fusionfe.prims
 from . import caches
 from .timing import synchronize
 from .turns import Alone, side_by_side
-from .workloads import training
+from .workloads import training, writing
 from .workloads.training import Task
 
 # fusionfe comes before Inductor, so that it pays for whatever the two share.
@@ -51,8 +51,16 @@ MODELS: dict[str, tuple[Callable[[bool], Task], float]] = {
     "llama_masked": (partial(training.llama, **_MASKED), 0.87),
     "linear_loss": (training.linear_loss, 1.0),
     "linear_loss_bf16": (training.linear_loss_bf16, 1.0),
+    # These libraries bring their own kernels, and are for `--compilers eager`.
+    **{
+        f"{base.__name__}_{library}": (partial(training.with_loss_of, library, base), 1.0)
+        for base in (training.linear_loss, training.linear_loss_bf16)
+        for library in ("liger", "cut_cross_entropy")
+    },
     "resnet50_nchw": (partial(training.in_default_layout, training.resnet50), 1.0),
     "flex_block": (training.flex_block, 1.05),
+    "custom_op_block": (writing.custom_op_block, 1.05),
+    "triton_block": (writing.triton_block, 1.05),
     "convnext_tiny": (partial(training.from_timm, "convnext_tiny", 64), 1.0),
     "efficientnet_b0": (partial(training.from_timm, "efficientnet_b0", 128), 1.0),
     "swin_tiny": (partial(training.from_timm, "swin_tiny_patch4_window7_224", 64, drop_path_rate=0.0), 1.0),
@@ -62,6 +70,12 @@ MODELS: dict[str, tuple[Callable[[bool], Task], float]] = {
     "gat": (training.gat, 0.95),
     "moe": (training.moe, 1.0),
     "adamw": (training.adamw, 1.0),
+    "resnext50": (partial(training.from_timm, "resnext50_32x4d", 64), 1.0),
+    "repvgg_a2": (partial(training.from_timm, "repvgg_a2", 128), 1.0),
+    "mobilevit_s": (partial(training.from_timm, "mobilevit_s", 64), 1.0),
+    "bart": (training.bart, 1.0),
+    "gptj": (training.gptj, 1.0),
+    "albert": (training.albert, 1.0),
 }
 SETS = {
     "main": ["resnet50", "gpt2", "llama"],
@@ -77,6 +91,8 @@ SETS = {
         "moe",
         "adamw",
     ],
+    # Nothing was tuned on these.
+    "further": ["resnext50", "repvgg_a2", "mobilevit_s", "bart", "gptj", "albert"],
 }
 
 
@@ -173,7 +189,7 @@ def _measure(model: str, compiler: str, options: argparse.Namespace, alone: Alon
     on_gpu = options.device == "cuda"
     torch.backends.cudnn.benchmark = True
     task = build(model, options.device, options.small)
-    settings = {"fused_products": True} if options.fused_products and compiler == "fusionfe" else None
+    settings = {"fused_products": False} if options.unfused_products and compiler == "fusionfe" else None
     step, before = stepper(task, compiler, options=settings), fusionfe.stats()
     with fusionfe.prims.reports() as reports:
         first = seconds_of(step)
@@ -255,7 +271,7 @@ def _parser() -> argparse.ArgumentParser:
     add("models", nargs="*", help=f"some of {' '.join(MODELS)}, or the sets {' '.join(SETS)} (default: main)")
     add("--jobs", type=int, default=1, help="processes that compile side by side, and time one at a time")
     add("--gradients", action="store_true", help="compare the gradients with float32's")
-    add("--fused-products", action="store_true", help="run fusionfe with fused_products=True")
+    add("--unfused-products", action="store_true", help="run fusionfe with fused_products=False")
     add("--compilers", default=",".join(COMPILERS), help="default: %(default)s")
     add(
         "--profile", nargs="?", type=int, const=25, default=0, metavar="N", help="print the N slowest kernels"

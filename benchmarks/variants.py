@@ -1,9 +1,9 @@
-"""fusionfe with an option turned on, beside its default: the tables, and the verdicts."""
+"""fusionfe with an option changed, beside its default: the tables, and the verdicts."""
 
 import statistics
 from collections.abc import Sequence
 
-from .implementations import AUTOTUNED, FUSED, OURS, VARIANTS
+from .implementations import AUTOTUNED, OURS, UNFUSED, VARIANTS
 from .measure import Json
 from .verdicts import Verdict, geometric_mean, ratio, time_us
 
@@ -53,17 +53,17 @@ def tables(cases: Sequence[Json]) -> list[list[list[str]]]:
 
 
 def judge(cases: Sequence[Json]) -> list[Verdict]:
-    return [*_judge_autotuning(_having(cases, AUTOTUNED)), *_judge_fused_products(_having(cases, FUSED))]
+    return [*_judge_autotuning(_having(cases, AUTOTUNED)), *_judge_fused_products(_having(cases, UNFUSED))]
 
 
 def _judge_fused_products(own: Sequence[Json]) -> list[Verdict]:
-    if not (timed := [case for case in own if _gain(case, FUSED)]):
+    if not (timed := [case for case in own if _gain(case, UNFUSED)]):
         return []
-    slower = [case["name"] for case in timed if (_gain(case, FUSED) or 0) * FUSED_RATIO < 1]
-    fused = [c for c in timed if c["cells"][FUSED]["library_calls"] < c["cells"][OURS]["library_calls"]]
-    mean = geometric_mean(_gain(case, FUSED) for case in fused) or 0
+    slower = [case["name"] for case in timed if (_gain(case, UNFUSED) or 0) > FUSED_RATIO]
+    fused = [c for c in timed if c["cells"][OURS]["library_calls"] < c["cells"][UNFUSED]["library_calls"]]
+    mean = geometric_mean(ratio(time_us(case, UNFUSED), time_us(case, OURS)) for case in fused) or 0
     criteria = [
-        (f"none over {FUSED_RATIO}x the default", not slower, ", ".join(slower) or f"{len(timed)} measured"),
+        (f"none over {FUSED_RATIO}x cuBLAS's", not slower, ", ".join(slower) or f"{len(timed)} measured"),
         ("half of the rows fuse", 2 * len(fused) >= len(timed), f"{len(fused)} of {len(timed)}"),
         (f"those are {FUSED_GAIN}x as fast", mean >= FUSED_GAIN, f"{mean:.2f}x"),
     ]

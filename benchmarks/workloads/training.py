@@ -95,6 +95,25 @@ def bert(small: bool) -> Task:
     return _language(module, (32, 512), small)
 
 
+def albert(small: bool) -> Task:
+    names = "num_hidden_layers hidden_size intermediate_size num_attention_heads"
+    sizes = dict(zip(names.split(), (1, 32, 64, 2) if small else (6, 1024, 4096, 16)))
+    return _language(_transformer("Albert", "ForMaskedLM", **sizes), (32, 512), small)
+
+
+def bart(small: bool) -> Task:
+    layers, width = (1, 32) if small else (3, 1024)
+    sizes = {"encoder_layers": layers, "decoder_layers": layers, "d_model": width}
+    module = _transformer("Bart", "ForConditionalGeneration", **sizes)
+    return _language(module, (16, 512), small, use_cache=False)
+
+
+def gptj(small: bool) -> Task:
+    names = "n_layer n_embd n_head rotary_dim"
+    sizes = dict(zip(names.split(), (1, 32, 2, 8) if small else (4, 2048, 16, 64)))
+    return _language(_transformer("GPTJ", "ForCausalLM", **sizes), (8, 1024), small, use_cache=False)
+
+
 def moe(small: bool) -> Task:
     names = "hidden_size num_experts moe_intermediate_size num_attention_heads vocab_size"
     sizes = dict(zip(names.split(), (32, 8, 16, 4, 256) if small else (1024, 32, 512, 16, 32000)))
@@ -144,6 +163,22 @@ def linear_loss_bf16(small: bool) -> Task:
     task = linear_loss(small)
     task.module.bfloat16()
     return task
+
+
+def with_loss_of(library: str, make: Callable[[bool], Task], small: bool) -> Task:
+    """A task of `linear_loss`, in a library that keeps no logits either."""
+
+    def liger(module: Any, labels: Tensor) -> Tensor:
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss  # type: ignore[import-not-found]
+
+        return LigerFusedLinearCrossEntropyLoss()(module[1], module[0], labels)
+
+    def cut_cross_entropy(module: Any, labels: Tensor) -> Tensor:
+        from cut_cross_entropy import linear_cross_entropy  # type: ignore[import-not-found]
+
+        return linear_cross_entropy(module[0].bfloat16(), module[1].bfloat16(), labels)
+
+    return replace(make(small), loss={"liger": liger, "cut_cross_entropy": cut_cross_entropy}[library])
 
 
 def flex_block(small: bool) -> Task:

@@ -1,5 +1,7 @@
 """Attention with a few queries is a generated kernel, with whatever makes its keys and values."""
 
+import os
+import random
 from dataclasses import replace
 
 import pytest
@@ -145,19 +147,37 @@ def test_a_cache_is_written_before_it_is_read(backend, device, compiled):
     torch.testing.assert_close((compiled(fn)(*own), own), (fn(*inputs), inputs), rtol=2e-2, atol=2e-2)
 
 
-@pytest.mark.parametrize(("rows", "threads", "batch"), [(4, 128, 4), (2, 64, 1), (3, 32, 8)])
-def test_rows_that_share_a_block(backend, device, compiled, monkeypatch, rows, threads, batch):
-    def force(nest, default):
-        roles = attention_roles(nest)
-        tilings = attention_tilings(roles, rows, threads // team_lanes(roles))
-        return replace(default, tilings=tilings, batch=batch, blocks_per_sm=1)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUSIONFE_ATTENTION_SEEDS", "6"))))
+def test_random_shapes_layouts_and_schedules(backend, device, compiled, monkeypatch, seed):
+    rng = random.Random(seed)
+    batch, key_heads, sharing, queries = (rng.randint(1, most) for most in (3, 3, 4, 2))
+    keys, depth, width = rng.randint(1, rng.choice([9, 90, 900])), *(8 * rng.randint(1, 32) for _ in range(2))
+    sizes = batch, key_heads * sharing, key_heads, queries, keys, depth, rng.choice([depth, width])
+    inputs = operands(device, *sizes, dtype=rng.choice([F16, BF16]))
+    inputs = [x.transpose(1, 2).contiguous().transpose(1, 2) if rng.random() < 0.5 else x for x in inputs]
+    seen = torch.rand(*(rng.choice([1, n]) for n in inputs[0].shape[:3]), keys, device=device) < 0.7
+    seen[..., rng.randrange(keys)] = True
 
-    def fn(q, k, v, mask):
-        return attention(q, k, v, mask, enable_gqa=True)
+    def force(nest, default):
+        if nest.attentions:
+            roles = attention_roles(nest)
+            teams = 32 * rng.randint(1, 3) // team_lanes(roles)
+            tilings = attention_tilings(roles, rng.randint(1, 4), teams)
+            return replace(default, tilings=tilings, batch=rng.randint(1, 8), blocks_per_sm=1)
+
+    def fn(q, k, v, seen):
+        return attention(q, k, v, seen, enable_gqa=sharing > 1)
 
     monkeypatch.setattr("fusionfe.options.DEFAULT", replace(DEFAULT, force=force))
-    mask = torch.randn(2, 14, 1, 90, device=device).to(BF16)
-    check(compiled(fn), fn, [*operands(device, 2, 14, 2, 1, 90, 40), mask], backend, launches=1)
+    check(compiled(fn), fn, [*inputs, seen], backend)
+
+
+def test_long_work_on_stored_keys_stays_with_torch(compiled, graphs):
+    """Keys that are computed would first have to be written out for it."""
+    q, k, v = operands("cpu", 16, 8, 8, 1, 2048, 128)
+    compiled(lambda: attention(q, k[:], v))()
+    compiled(lambda: attention(q, k * 2, v))()
+    assert [[x.op == "fusionfe.attend" for x in graph.left_to_aten] for graph in graphs] == [[False], [True]]
 
 
 @pytest.mark.parametrize("why", ["gradient", "causal", "many queries"])

@@ -83,7 +83,7 @@ def test_a_product_names_its_line(hopper, compiled, graphs):
 
 def test_the_option_reaches_the_kernels(compiled, graphs):
     x = torch.empty(8192, 64, dtype=torch.bfloat16)
-    for options in ({"fused_products": True}, None):
+    for options in (None, {"fused_products": False}):
         compiled(lambda: (x @ x[:1024].T).relu(), options=options)()
         torch.compiler.reset()
     assert [generated([graph], "inference") for graph in graphs] == [1, 0]

@@ -168,7 +168,7 @@ def test_variants_beside_the_default(run, monkeypatch, capsys, tmp_path):
 
 def test_verdicts_on_fused_products():
     def case(name, us, calls):
-        cells = {"fusionfe": {"us": 100, "library_calls": 1}, "fused": {"us": us, "library_calls": calls}}
+        cells = {"unfused": {"us": 100, "library_calls": 1}, "fusionfe": {"us": us, "library_calls": calls}}
         return {"name": name, "cells": cells}
 
     def verdicts(*cases):

@@ -176,6 +176,31 @@ def test_a_gated_layer_with_its_norm_and_residual_is_two_kernels(device, rows):
     check(gated, inputs, device, kernels=2, tolerance=4e-3)
 
 
+def test_packed_weights_leave_the_norm_a_kernel_of_its_own(device):
+    def define(fd, x, weight, codes):
+        linear(fd, normalised(fd, x, weight), fd.ops.cast(codes, x.dtype()))
+
+    check(
+        define, [*noise((1, 64), (64,)), whole(40, 64, dtype=torch.int8)], device, kernels=2, tolerance=2e-2
+    )
+
+
+@pytest.mark.parametrize("depth", [2048, 3584, 3328])
+def test_long_contractions(device, depth):
+    """Their rounds are whole with 16 warps and with 14, and ragged."""
+    check(linear, [whole(2, depth, most=1), whole(150, depth, most=1)], device)
+
+
+def test_only_runs_of_the_weights_are_asked_for_early():
+    x, weight = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(1, 4096), (4096, 8192)])
+
+    def lengths(weight):
+        source = recorded(twice, [x, weight]).explain([x, weight], "h100").kernels[0].source
+        return re.findall(r"prefetch\(.*, (\d+)\);", source)
+
+    assert lengths(weight[:, :4096]) == ["2048"] and not lengths(weight[:, ::2])
+
+
 def test_products_of_one_input_share_a_launch(device):
     check(projections, noise((2, 64), (64,), (96, 64), (32, 64), (24, 64)), device, tolerance=4e-3)
 
