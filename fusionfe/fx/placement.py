@@ -165,7 +165,7 @@ class Placement:
         if obstacle := _obstacle_to_library_call(node):
             return Place.OUTSIDE, reason or obstacle
         if name in _PRODUCTS | SCALED_PRODUCTS or "convolution" in name:
-            reason = "products and convolutions are library calls, but for few rows and depthwise ones"
+            reason = "products and convolutions are library calls, unless a generated kernel is faster"
         if name == "fusionfe.attend":
             reason = "attention with a few queries is generated, except with batch_invariant"
         return Place.LIBRARY, reason or _NO_RULE

@@ -268,3 +268,21 @@ def test_a_checkpointed_dropout_where_nothing_needs_a_gradient(device, compiled)
 
     kept = compiled(fn)(torch.zeros(4096, device=device))
     assert set(kept.tolist()) == {0, 4} and 0.45 < (kept != 0).float().mean() < 0.55
+
+
+def test_scores_are_saved_in_16_bits_under_a_mask_that_layers_share(device, compiled):
+    """Their softmax in float32, which eager saves, is twice as large."""
+
+    def fn(x, seen):
+        mask = torch.where(seen, 0.0, -1e9)
+        for _ in range(3):
+            x = (x @ x.mT / 8 + mask).softmax(-1).to(x.dtype) @ x
+        return x
+
+    x = torch.randn(8, 64, 8, device=device, dtype=torch.bfloat16, requires_grad=True)
+    seen, saved = torch.ones(64, 64, device=device, dtype=torch.bool).tril(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        result = compiled(fn)(x, seen)
+    assert {t.dtype for t in saved if t.numel() == 8 * 64 * 64} == {torch.bfloat16}
+    got, want = (torch.autograd.grad(y.sum(), x)[0].float() for y in (result, fn(x, seen)))
+    assert (got - want).norm() < 0.03 * want.norm()

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from fusionfe import torch_private
 from fusionfe.backend.passes.rewrites import CASTS
+from fusionfe.fx.costs import count
 from fusionfe.fx.editing import Before, calls, picks, source, views_of
 from fusionfe.fx.rules import norms, rule_for
 from fusionfe.fx.traced import example, is_random, is_view, same, traced
@@ -29,14 +30,31 @@ def as_we_fuse(graph: Graph) -> AbstractContextManager[None]:
     ruled = {node.target for node in graph.nodes if rule_for(node.target) and not is_random(node.target)}
 
     def is_free(node: Node) -> bool:
-        """A cast to a wider dtype, which its readers do as they load."""
-        if node.target not in CASTS or "recompute" in node.meta:
+        """Its readers do it as they load."""
+        if "recompute" in node.meta or not (_widens(node) or _applies_a_shared_mask(node)):
             return False
-        given, made = traced(node.all_input_nodes[0]), traced(node)
-        is_wider = given.element_size() < made.element_size() and given.device == made.device
-        return is_wider and all(user.target in ruled and not is_view(user.target) for user in node.users)
+        return all(user.target in ruled and not is_view(user.target) for user in node.users)
 
     return torch_private.telling_partitioner(list(ruled), _CHEAP, _is_move, is_free)
+
+
+def _widens(node: Node) -> bool:
+    if node.target not in CASTS:
+        return False
+    given, made = traced(node.all_input_nodes[0]), traced(node)
+    return given.element_size() < made.element_size() and given.device == made.device
+
+
+def _applies_a_shared_mask(node: Node) -> bool:
+    """torch never repeats an op whose operand has another use far away, as a mask has in each layer.
+
+    It would then save attention's weights in float32, where the 16-bit scores will do.
+    """
+    if node.target not in (aten.add.Tensor, aten.where.self):
+        return False
+    shared = (source(x) for x in node.all_input_nodes if len(source(x).users) > 1 or len(x.users) > 1)
+    sizes = (count(traced(x).shape) for x in shared if isinstance(traced(x), torch.Tensor))
+    return any(1 < size <= count(traced(node).shape) / 2 for size in sizes)
 
 
 def _is_move(node: Node) -> bool:
