@@ -10,6 +10,27 @@ from tests.fuzz.cases import Case, Input
 from tests.fuzz.test_random import BACKEND, pytestmark  # noqa: F401
 
 FOUND = {
+    "a window's tile is the whole nest": Case(
+        (
+            "import torch",
+            "tv0 = fd.define_tensor(shape=[1, -1, -1], contiguity=[None, False, False], dtype=DataType.Float)",
+            "tv1 = fd.define_tensor(shape=[-1, 1, -1], contiguity=[False, None, False], dtype=DataType.Float)",
+            "tv2 = fd.define_tensor(shape=[1, -1, -1], contiguity=[None, False, False], dtype=DataType.Float)",
+            "tv3 = fd.ops.permute(tv0, [0, 2, 1])",
+            "tv4 = fd.ops.permute(tv2, [0, 2, 1])",
+            "tv6, tv5, _ = fd.ops.aten(torch.ops.aten.convolution_backward.default, [tv4, tv3, tv1, None, [3], [1], [1], False, [0], 2, [True, True, False]], {}, [[torch.float32, [1, 2, 4], [8, 1, 2]], [torch.float32, [2, 1, 4], [4, 1, 1]], None])",
+            "fd.add_output(tv5)",
+        ),
+        (
+            (
+                Input(torch.float32, (1, 4, 2), (8, 2, 1), 0, 0, "quarters"),
+                Input(torch.float32, (2, 1, 4), (4, 4, 1), 0, 1, "quarters"),
+                Input(torch.float32, (1, 1, 2), (2, 2, 1), 0, 2, "quarters"),
+            ),
+        ),
+        0,
+        1,
+    ),
     "a load that takes a window of memory heeds no mask": Case(
         (
             "import torch",

@@ -80,4 +80,4 @@ def gemm_bytes(geometry: Geometry) -> int:
 def library_bytes(flops: int, moved: int, options: CompilerOptions) -> int:
     """The same for cuBLAS, which is taken to have a tile for every shape."""
     arithmetic = flops / (_FLOPS * options.target.sms) * options.target.bandwidth
-    return options.launch_bytes + int(math.hypot(arithmetic, 1.3 * moved))
+    return options.launch_bytes + int(math.hypot(arithmetic, 1.15 * moved))

@@ -35,7 +35,7 @@ def _streaming(steps: float, count: int) -> tuple[int, int]:
     a layer of Llama 3 8B takes 154 so in bf16, and 162 with half the threads and four times the loads.
     """
     if steps <= _SHORT:
-        return 8, 4 if count == 1 else 1
+        return 8, 1
     # Ragged rounds cost a choice for each word.
     return next((n for n in (16, 15, 14) if steps % (2 * n) == 0), 16), 2 if count == 1 else 1
 
@@ -72,7 +72,8 @@ def products(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     warps = min(
         clamp(power_above((12 if is_deep else 16) * sms / blocks), 4, most), power_above(steps / batch)
     )
-    is_streamed = blocks < 12 * sms and steps >= _SHORT / 2 and (steps > _SHORT or blocks > 2 * sms)
+    is_gate = count == 2 and blocks > 2 * sms and steps >= _SHORT / 2
+    is_streamed = blocks < 12 * sms and (steps > _SHORT or is_gate)
     if is_streamed and not across and each == 2 and count <= 2 and height <= GROUPS:
         is_deep, (warps, batch) = False, _streaming(steps, count)
 

@@ -146,9 +146,11 @@ def window_tile(nest: Nest) -> Nest | None:
         # As lanes, two channels would be computed one after the other, while all their loads wait in
         # registers. On an H100, 7x7 on 64x96x56x56 takes 69 so, and 82 with half as many blocks an SM.
         channel = nest.order[-1]
-        if exact_quotient(channel.extent, 2) is not None and can_unroll(nest, channel, 2):
+        is_even = exact_quotient(channel.extent, 2) is not None
+        if is_even and channel not in factors and can_unroll(nest, channel, 2):
             factors[channel] = 2
-    return unrolled(nest, factors | inner, nest.order)
+    tiled = unrolled(nest, factors | inner, nest.order)
+    return tiled if tiled.axes else None
 
 
 def _result_bytes(nest: Nest, load: Load, taps: dict[Axis, int]) -> int:
