@@ -12,7 +12,7 @@ from fusionfe.executor.segment.merge import memory_of
 from fusionfe.ir.expr import walk
 from fusionfe.ir.graph import Call, CallerMemory, Graph, Initial, Write
 from fusionfe.ir.layout import Buffer, Layout
-from fusionfe.ir.nest import Nest
+from fusionfe.ir.nest import HorizontalFusion, Nest
 from fusionfe.options import CompilerOptions
 
 
@@ -32,21 +32,28 @@ def _pairs(nest: Nest, smallest: int) -> Iterator[tuple[Buffer, Buffer]]:
                 yield operand, result
 
 
+def may_donate(step: Nest | HorizontalFusion, options: CompilerOptions) -> bool:
+    return isinstance(step, Nest) and any(_pairs(step, options.smallest_donation))
+
+
 def donations(
-    graph: Graph, steps: Sequence[Sequence[Launch] | Call], options: CompilerOptions
+    graph: Graph,
+    steps: Sequence[Nest | HorizontalFusion | Call],
+    work: Sequence[Sequence[Launch] | Call],
+    options: CompilerOptions,
 ) -> dict[int, tuple[Buffer, Buffer]]:
     """By segment: an operand that it is the last to read, and the result that may replace it."""
     needed = {memory_of(view.buffer) for view in graph.outputs}
     needed |= {effect.slot for effect in graph.effects if isinstance(effect, Write)}
     found = {}
-    for number, step in reversed(list(enumerate(steps))):
-        parts = [step] if isinstance(step, Call) else [g.nest for x in step for g in x.geometries]
-        match parts:
-            case [Nest() as nest]:
+    for number, (step, launches) in reversed(list(enumerate(zip(steps, work, strict=True)))):
+        is_candidate = not isinstance(step, Call) and may_donate(step, options)
+        match [] if isinstance(launches, Call) else [g.nest for x in launches for g in x.geometries]:
+            case [nest] if is_candidate:
                 pairs = _pairs(nest, options.smallest_donation)
                 if pair := next((pair for pair in pairs if memory_of(pair[0]) not in needed), None):
                     found[number] = pair
-        needed.update(memory_of(buffer) for part in parts for buffer in reads(part))
+        needed.update(memory_of(buffer) for buffer in reads(step))
     return found
 
 

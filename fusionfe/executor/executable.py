@@ -14,6 +14,7 @@ from fusionfe.executor.signature import Signature
 from fusionfe.ir.expr import Parameter
 from fusionfe.ir.graph import Call, CallerMemory, Graph, View, Write
 from fusionfe.ir.layout import Buffer
+from fusionfe.ir.nest import HorizontalFusion, Nest
 from fusionfe.ir.printing import Names, dtype_name, format_layout
 from fusionfe.ir.sizes import value_of
 from fusionfe.ir.verify import require
@@ -63,10 +64,14 @@ class Executable:
 
 
 def link(
-    graph: Graph, segments: Sequence[Sequence[Launch] | Call], signature: Signature, options: CompilerOptions
+    graph: Graph,
+    planned: Sequence[Nest | HorizontalFusion | Call],
+    segments: Sequence[Sequence[Launch] | Call],
+    signature: Signature,
+    options: CompilerOptions,
 ) -> Executable:
-    """Each buffer lives from the first step that uses it to the last."""
-    donations = donation.donations(graph, segments, options)
+    """`segments` has the work for each planned step. A buffer lives from its first use to its last."""
+    donations = donation.donations(graph, planned, segments, options)
     steps = [
         Step(work, number, donation=donations.get(number))
         for number, segment in enumerate(segments)

@@ -8,14 +8,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from fusionfe.executor.codegen import Launch
+from fusionfe.executor.donation import may_donate
 from fusionfe.executor.executable import Executable, link, verify_executable
 from fusionfe.executor.kernels import candidates, load_best
+from fusionfe.executor.repeats import Pattern, repeated
 from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
 from fusionfe.executor.segment import Segment, segment
 from fusionfe.executor.signature import Signature
 from fusionfe.ir.graph import Call, Graph
 from fusionfe.ir.lowering import lower
-from fusionfe.ir.nest import Nest
+from fusionfe.ir.nest import HorizontalFusion, Nest
 from fusionfe.ir.verify import verify_graph
 from fusionfe.options import CompilerOptions
 from fusionfe.records import verify
@@ -60,9 +62,13 @@ def _for_kernels(segments: list[Segment], options: CompilerOptions) -> CompilerO
 
 
 def _linked(
-    graph: Graph, work: list[list[Launch] | Call], signature: Signature, options: CompilerOptions
+    graph: Graph,
+    segments: list[Segment],
+    work: list[list[Launch] | Call],
+    signature: Signature,
+    options: CompilerOptions,
 ) -> Executable:
-    executable = link(graph, work, signature, options)
+    executable = link(graph, [segment.step for segment in segments], work, signature, options)
     if options.verify:
         verify_executable(executable)
     return executable
@@ -75,7 +81,7 @@ def plan_program(
     with without_collector():
         graph, segments, options = segmented(program, signature, options)
         work = [s.step if isinstance(s.step, Call) else next(candidates(s.step, options)) for s in segments]
-        return graph, segments, _linked(graph, work, signature, options)
+        return graph, segments, _linked(graph, segments, work, signature, options)
 
 
 def compile_program(
@@ -83,7 +89,28 @@ def compile_program(
 ) -> tuple[Executable, dict[Launch, LoadedKernel]]:
     with without_collector():
         graph, segments, options = segmented(program, signature, options)
-    best = load_best([s.step for s in segments if not isinstance(s.step, Call)], runtime, options)
-    launches = map(list, best)
-    work = [s.step if isinstance(s.step, Call) else next(launches) for s in segments]
-    return _linked(graph, work, signature, options), {k: v for loaded in best for k, v in loaded.items()}
+        steps = {n: s.step for n, s in enumerate(segments) if not isinstance(s.step, Call)}
+        patterns, originals = _originals(steps, options)
+    distinct = [n for n in steps if originals[n] == n]
+    best = dict(zip(distinct, load_best([steps[n] for n in distinct], runtime, options)))
+    loaded = {launch: kernel for own in best.values() for launch, kernel in own.items()}
+    launches = {n: list(own) for n, own in best.items()}
+    for n, first in originals.items():
+        if n != first:
+            launches[n] = repeated(launches[first], patterns[first], patterns[n])
+            loaded.update(zip(launches[n], runtime.load([launch.kernel for launch in launches[n]])))
+    work = [s.step if isinstance(s.step, Call) else launches[n] for n, s in enumerate(segments)]
+    return _linked(graph, segments, work, signature, options), loaded
+
+
+def _originals(
+    steps: dict[int, Nest | HorizontalFusion], options: CompilerOptions
+) -> tuple[dict[int, Pattern], dict[int, int]]:
+    """For each step, the first that does the same work.
+
+    A forced schedule may differ between them, and a donation is found in a launch's own nest.
+    """
+    alone = len(steps) == 1 or options.force
+    patterns = {n: Pattern(step) for n, step in steps.items() if not (alone or may_donate(step, options))}
+    firsts: dict[object, int] = {}
+    return patterns, {n: firsts.setdefault(patterns[n].key, n) if n in patterns else n for n in steps}

@@ -133,7 +133,7 @@ def tuning_run(
         loaded[nest] = {stand_in.launch(): stand_in}
     work = [step if isinstance(step, Call) else list(loaded[step]) for step in steps]
     # A result that took over an operand's memory would be one tensor to the trials, and they copy it.
-    executable = link(graph, work, signature, replace(options, smallest_donation=1 << 62))
+    executable = link(graph, steps, work, signature, replace(options, smallest_donation=1 << 62))
     kernels = {launch: kernel for each in loaded.values() for launch, kernel in each.items()}
     tensors = [x if in_memory(x, runtime.device) else None for x in inputs]
     layouts = (
