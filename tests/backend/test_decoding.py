@@ -190,3 +190,34 @@ def test_the_rest_stays_with_torch(device, compiled, graphs, why):
     torch.testing.assert_close(got, fn(q, k, v), rtol=2e-2, atol=2e-2)
     assert got.requires_grad == v.requires_grad
     assert any("scaled_dot_product" in x.op for x in graphs[0].left_to_aten)
+
+
+def under_autocast(q, k, v, mask):
+    with torch.autocast(q.device.type, q.dtype):
+        return attention(q.float() * 2, k, v.float(), mask.float())
+
+
+def in_a_branch(q, k, v, mask):
+    return torch.cond(mask.sum() < 1e4, attention, lambda *given: attention(*given) * 2, (q, k, v))
+
+
+CALLS = {
+    "under autocast": under_autocast,
+    "in a branch": in_a_branch,
+    "one head of keys": lambda q, k, v, mask: attention(q, k[:, :1], v[:, :1], mask),
+    "keys that all sequences share": lambda q, k, v, mask: attention(q, k[:1], v[:1], mask),
+    "expanded values": lambda q, k, v, mask: attention(q, k, v[:1, :, :1].expand_as(v), mask),
+    "keys of zeros": lambda q, k, v, mask: attention(q, torch.zeros_like(k), v, mask),
+    "keys that are the values": lambda q, k, v, mask: attention(q, k, k, scale=2),
+    "by keyword": lambda q, k, v, mask: attention(query=q, key=k, value=v, attn_mask=mask, dropout_p=0.0),
+    "a result that is updated": lambda q, k, v, mask: attention(q, k, v).mul_(3).add_(q),
+    "a result that is reduced": lambda q, k, v, mask: attention(q, k, v).float().square().mean(-1),
+    "twice": lambda q, k, v, mask: attention(attention(q, k, v), v, k) + attention(q, k, v, mask),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_other_ways_to_call_it(device, compiled, name):
+    inputs = [*operands(device, 2, 2, 2, 1, 24, 16, dtype=F16), torch.randn(1, 24, device=device, dtype=F16)]
+    with torch.inference_mode():
+        torch.testing.assert_close(compiled(CALLS[name])(*inputs), CALLS[name](*inputs), rtol=1e-2, atol=1e-2)
