@@ -91,7 +91,7 @@ SETS = {
         "moe",
         "adamw",
     ],
-    # Nothing was tuned on these.
+    # Picked after the tuning. Only gptj's peak has led to a change since.
     "further": ["resnext50", "repvgg_a2", "mobilevit_s", "bart", "gptj", "albert"],
 }
 

@@ -32,7 +32,7 @@ def _pairs(nest: Nest, smallest: int) -> Iterator[tuple[Buffer, Buffer]]:
                 yield operand, result
 
 
-def may_donate(step: Nest | HorizontalFusion, options: CompilerOptions) -> bool:
+def may_donate(step: Nest | HorizontalFusion | Call, options: CompilerOptions) -> bool:
     return isinstance(step, Nest) and any(_pairs(step, options.smallest_donation))
 
 
@@ -47,12 +47,12 @@ def donations(
     needed |= {effect.slot for effect in graph.effects if isinstance(effect, Write)}
     found = {}
     for number, (step, launches) in reversed(list(enumerate(zip(steps, work, strict=True)))):
-        is_candidate = not isinstance(step, Call) and may_donate(step, options)
-        match [] if isinstance(launches, Call) else [g.nest for x in launches for g in x.geometries]:
-            case [nest] if is_candidate:
-                pairs = _pairs(nest, options.smallest_donation)
-                if pair := next((pair for pair in pairs if memory_of(pair[0]) not in needed), None):
-                    found[number] = pair
+        # A repeat's launches have another step's nests, but no step that may donate is a repeat.
+        if not isinstance(launches, Call) and may_donate(step, options):
+            nests = [geometry.nest for launch in launches for geometry in launch.geometries]
+            pairs = _pairs(nests[0], options.smallest_donation) if len(nests) == 1 else ()
+            if pair := next((pair for pair in pairs if memory_of(pair[0]) not in needed), None):
+                found[number] = pair
         needed.update(memory_of(buffer) for buffer in reads(step))
     return found
 

@@ -54,10 +54,10 @@ def _for_kernels(segments: list[Segment], options: CompilerOptions) -> CompilerO
 
     A lone kernel has none of ours to overlap with, and only loses its restricted pointers: 1 us of 14.
     """
-    steps = [s.step for s in segments]
-    # A second launch finishes the sums along one of two directions.
-    has_two = any(isinstance(step, Nest) and len({r.over for r in step.reductions}) > 1 for step in steps)
-    is_chain = len(steps) > 1 or has_two
+    # Where a nest sums along two directions, a second launch finishes one of them.
+    is_chain = len(segments) > 1 or any(
+        isinstance(s.step, Nest) and len({r.over for r in s.step.reductions}) > 1 for s in segments
+    )
     return replace(options, dependent_launches=True) if is_chain and options.target.arch >= 90 else options
 
 

@@ -194,7 +194,7 @@ class Ordered(Reduced):
 
     @property
     def along(self) -> tuple[Axis, ...]:
-        return _outermost_first(self.position)
+        return outermost_first(self.position)
 
     def rebuild(self, rename: Rename, move: Move) -> Expr:
         position = move(self.position)
@@ -202,7 +202,7 @@ class Ordered(Reduced):
         return Ordered(self.dtype, self.kind, tuple(map(rename, self.inputs)), over, position)
 
 
-def _outermost_first(position: Index) -> tuple[Axis, ...]:
+def outermost_first(position: Index) -> tuple[Axis, ...]:
     terms = position.terms
     return tuple(sorted((a for a in terms if isinstance(a, Axis)), key=lambda a: -value_of(terms[a])))
 
@@ -297,7 +297,7 @@ class RowOp(Expr):
 
     @property
     def along(self) -> tuple[Axis, ...]:
-        return _outermost_first(self.position)
+        return outermost_first(self.position)
 
     @property
     def arguments(self) -> tuple[Expr, ...]:

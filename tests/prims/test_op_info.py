@@ -154,15 +154,16 @@ def test_matches_eager(name, backend, device):
         exact = run(*fresh(sample, dtype)) if dtype in (torch.float16, torch.bfloat16) else [None] * len(want)
         with reports() as found:
             got = make_traced(run)(*fresh(sample))
-        if name == "logcumsumexp" and dtype == torch.float32 and sample.input.abs().max() > 1000:
-            # The same in float32, where the order of the scan then shows in the third digit.
-            truth = run(sample.input.detach().double().requires_grad_(), sample.args, sample.kwargs)
-            for ours, eagers, true in zip(got, want, truth, strict=True):
-                assert (ours - true).norm() <= 2 * (eagers - true).norm() + 1e-4
-            continue
+        # A GPU scans in another order than eager, which beside large values shows in the third digit.
+        is_gpu_scan = (name, device, dtype) == ("logcumsumexp", "cuda", torch.float32)
         try:
-            for results in zip(got, want, exact, strict=True):
-                assert_as_good(*results, dtype)
+            if is_gpu_scan and sample.input.abs().max() > 1000:
+                truth = run(sample.input.detach().double().requires_grad_(), sample.args, sample.kwargs)
+                for ours, eagers, true in zip(got, want, truth, strict=True):
+                    assert (ours - true).norm() <= 2 * (eagers - true).norm() + 1e-4
+            else:
+                for results in zip(got, want, exact, strict=True):
+                    assert_as_good(*results, dtype)
             if name in NAMES["complex" if dtype.is_complex else "fused"]:
                 assert not [x for x in found[0].left_to_aten if not any(e in x.reason for e in EXCUSES)]
         except AssertionError as error:

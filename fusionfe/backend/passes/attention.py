@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from fusionfe import torch_private
@@ -43,22 +43,24 @@ def simplify_attention(module: GraphModule) -> None:
                 if (mask := named.get("attn_mask")) is not None and not named.get("is_causal"):
                     named |= in_place_of(mask)
             node.args, node.kwargs = tuple(named.pop(name) for name in _PARAMETERS[:3]), named
+        stored = _stored(part.graph) if nodes else set()
         for node in nodes:  # Last, as the proofs know only torch's function.
             if _has_fused_kernels(_plain_tensor(node)):
                 node.target = attention
-                node.args += (tuple(memory_order(_plain_tensor(node))), _is_stored(node.args[1]))
+                node.args += (tuple(memory_order(_plain_tensor(node))), _storage(node.args[1]) in stored)
         if nodes:
             part.recompile()
 
 
-def _is_stored(node: Any) -> bool:
-    """Whether its memory is that of one of the graph's arguments or results, as a cache's is."""
-    if (own := _plain_tensor(node)) is None:
-        return True
-    graph, storage = node.graph, torch_private.storage_id()
+def _storage(node: Any) -> int | None:
+    own = _plain_tensor(node)
+    return torch_private.storage_id()(own) if own is not None and torch_private.has_strides(own) else None
+
+
+def _stored(graph: Graph) -> set[int | None]:
+    """The memory of its arguments and results, where a cache lies. What is not known counts as such."""
     ends = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
-    tensors = (x for x in map(_plain_tensor, ends) if x is not None and torch_private.has_strides(x))
-    return any(storage(x) == storage(own) for x in tensors)
+    return {None, *map(_storage, ends)}
 
 
 def _has_fused_kernels(result: Tensor) -> bool:

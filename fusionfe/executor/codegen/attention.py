@@ -5,13 +5,12 @@ As in `products.py`, the operands are the nest's own expressions, written out fo
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from fusionfe.executor.codegen.builder import Builder, below, element, variable
+from fusionfe.executor.codegen.builder import Builder, below, element, sum_of, variable
 from fusionfe.executor.codegen.frame import Frame, Meanings
 from fusionfe.executor.codegen.kernel_ir import Array, Barrier, Collective, Loop, Prefetch
 from fusionfe.executor.codegen.precision import approximable
@@ -21,7 +20,6 @@ from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.space import space_of
 from fusionfe.ir.expr import Expr, Field, Holds, Load, Op, decided, literal, rewrite, walk
 from fusionfe.ir.index import ZERO, Axis, Index
-from fusionfe.ir.nest import Store
 from fusionfe.ir.products import RUN
 from fusionfe.ir.sizes import ceil_div, exact_quotient
 from fusionfe.records.reduction_kinds import ATTEND
@@ -86,9 +84,7 @@ class AttentionLowering:
 
     def _array(self, name: str, values: Sequence[Expr]) -> Array:
         self.builder.evaluate(values, {})
-        array = self.builder.registers(name, F32, len(values))
-        self.builder.emit(*(Store(array, ZERO + n, value) for n, value in enumerate(values)))
-        return array
+        return self.builder.collect(name, values)
 
     def _operands(self, round: Index) -> list[list[Expr]]:
         """The lane's parts of the scores, their bias, and its values, as `attend` takes them."""
@@ -96,11 +92,10 @@ class AttentionLowering:
         places = [(round * layout.batch + n) * layout.teams + self.team for n in range(layout.batch)]
         is_ragged = exact_quotient(self.keys, layout.teams * layout.batch) is None
         keys = [self.builder.define("key", self.keys, place, is_ragged) for place in places]
+        is_short = self.depth < RUN * layout.lanes
         scores, biases = [], []
         for row, (key, place) in itertools.product(self.own_rows, zip(keys, places)):
-            parts = (self._frame(row, ZERO, key, self.feature + i)[terms] for i in range(RUN))
-            score = functools.reduce(lambda a, b: Op(F32, "add", (a, b)), parts)
-            is_short = self.depth < RUN * layout.lanes
+            score = sum_of(self._frame(row, ZERO, key, self.feature + i)[terms] for i in range(RUN))
             scores.append(_if(below(self.lane, self.depth // RUN), score, 0) if is_short else score)
             own = self._frame(row, ZERO, key)[bias]
             biases.append(_if(below(place, self.keys), own, -torch.inf) if is_ragged else own)

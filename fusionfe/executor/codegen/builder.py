@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,9 +22,10 @@ from fusionfe.executor.codegen.kernel_ir import (
 )
 from fusionfe.executor.schedule.geometry import aligned16
 from fusionfe.executor.schedule.space import Peeling
-from fusionfe.ir.expr import Expr, Literal, Load, walk
+from fusionfe.ir.expr import Expr, Literal, Load, Op, walk
 from fusionfe.ir.index import ZERO, Axis, Index, at
 from fusionfe.ir.layout import Buffer, Layout
+from fusionfe.ir.nest import Store
 from fusionfe.ir.sizes import Size, same
 
 
@@ -43,6 +45,10 @@ def element(buffer: Buffer, offset: Index = ZERO) -> Load:
 
 def array_of(name: str, dtype: torch.dtype, length: int, **fields: Any) -> Array:
     return Array(dtype, Layout((length,), (1,)), name, **fields)
+
+
+def sum_of(terms: Iterable[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: Op(a.dtype, "add", (a, b)), terms)
 
 
 def _is_certain(condition: Index) -> bool:
@@ -100,6 +106,12 @@ class Builder:
     def registers(self, name: str, dtype: torch.dtype, length: int, **fields: Any) -> Array:
         array = array_of(name, dtype, length, **fields)
         self.emit(Allocate(array))
+        return array
+
+    def collect(self, name: str, values: Sequence[Expr]) -> Array:
+        """Registers with these values, which must have been evaluated."""
+        array = self.registers(name, values[0].dtype, len(values))
+        self.emit(*(Store(array, ZERO + n, value) for n, value in enumerate(values)))
         return array
 
     def shared(self, name: str, dtype: torch.dtype, length: int, **fields: Any) -> Array:

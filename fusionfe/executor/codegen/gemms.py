@@ -210,13 +210,13 @@ class GemmLowering:
         space, pieces = self.geometry.space, self.layout.pieces
         roots = (root for store in self.nest.stores for root in store.roots)
         used = (e for e in walk(roots, lambda e: isinstance(e, Gemm)) if isinstance(e, Load))
-        rows, plain = space.axes[ROWS], (e for e in used if not e.mask and not e.operands)
-        loads, words = list[Load](), 0
-        for load in plain:
+        rows, loads, words = space.axes[ROWS], [], 0
+        for load in (e for e in used if not e.mask and not e.operands):
             own = _PIECE * load.dtype.itemsize // 4
             is_large = rows in space.flat(load.offset).atoms() and space.form(load, VECTOR) == Form.ALIGNED
             if is_large and words + own <= _QUEUE_REGISTERS:
-                loads, words = [*loads, load], words + own
+                loads.append(load)
+                words += own
         depth = min(pieces, _QUEUE_REGISTERS // max(words, 1))
         queues = {e: self.builder.registers("queue", e.dtype, depth * _PIECE, width=VECTOR) for e in loads}
         with self.builder.loop(Axis(depth, "piece"), Loop.UNROLLED) as piece:

@@ -6,13 +6,12 @@ Elements that share a load then share its value, and `coalesce` joins neighbouri
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from fusionfe.executor.codegen.builder import Builder, below, element, variable
+from fusionfe.executor.codegen.builder import Builder, below, element, sum_of, variable
 from fusionfe.executor.codegen.coalesce import as_vector, is_aligned
 from fusionfe.executor.codegen.frame import Frame, Meanings
 from fusionfe.executor.codegen.kernel_ir import (
@@ -33,7 +32,7 @@ from fusionfe.executor.codegen.words import as_word
 from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.products import GROUPS, QUAD
 from fusionfe.executor.schedule.schedule import WARP
-from fusionfe.ir.expr import Expr, Field, Load, Op, Reduced, decided, literal, rewrite, walk
+from fusionfe.ir.expr import Expr, Field, Load, Reduced, decided, literal, rewrite, walk
 from fusionfe.ir.index import ZERO, Axis, Index
 from fusionfe.ir.layout import VECTOR_BYTES
 from fusionfe.ir.nest import Store, traffic
@@ -43,7 +42,7 @@ from fusionfe.records.reduction_kinds import REDUCTION_KINDS
 
 F32 = torch.float32
 _NO_LANE = Axis(1, "k")
-_PREFETCHED = 8 << 20  # bytes. On an H100, four layers of Llama 3 8B take 1% longer with twice as many.
+_PREFETCHED = 8 << 20  # bytes, about what memory moves during the short kernels between two products
 
 
 class ProductLowering:
@@ -219,12 +218,7 @@ class ProductLowering:
                 frames = (self._frame(row, ZERO, start + i, own) for i in range(RUN))
                 inputs = self._values(reduction.inputs, frames)
                 builder.evaluate(itertools.chain(*inputs), {})
-                builder.emit(Accumulate(state, 0, tuple(map(self._collected, inputs))))
-
-    def _collected(self, values: Sequence[Expr]) -> Array:
-        array = self.builder.registers("lanes", values[0].dtype, len(values))
-        self.builder.emit(*(Store(array, ZERO + n, value) for n, value in enumerate(values)))
-        return array
+                builder.emit(Accumulate(state, 0, tuple(builder.collect("lanes", own) for own in inputs)))
 
     def _multiply(self, sums: list[Array], rows: list[Index], columns: list[Index], round: Index) -> None:
         layout, builder, products = self.layout, self.builder, self.nest.products
@@ -270,7 +264,7 @@ class ProductLowering:
         for n in range(0, len(values), width):
             wide = list(map(unrounded, values[n : n + width]))
             self.builder.evaluate(wide, {})
-            self.builder.emit(StoreVector(element(array, ZERO + n), self._collected(wide)))
+            self.builder.emit(StoreVector(element(array, ZERO + n), self.builder.collect("lanes", wide)))
         return array
 
     def _finish(self, sums: list[Array]) -> None:
@@ -293,7 +287,7 @@ class ProductLowering:
             )
             with builder.when(below(place, size), below(row, self.rows), below(column, self.count)):
                 totals: dict[Expr, Expr] = {
-                    product: _sum([element(array, place + warp * size) for warp in range(layout.warps)])
+                    product: sum_of([element(array, place + warp * size) for warp in range(layout.warps)])
                     for product, array in zip(self.nest.products, cells)
                 }
                 row, column = (
@@ -315,10 +309,6 @@ def _in_words(weights: list[Expr]) -> tuple[list[Expr], int]:
     apart = {4: 4, 8: 2}.get(sum(e.dtype.itemsize for e in packed), 1)
     words = [as_word(weights[n], weights[n + apart]) for n in range(len(weights)) if n // apart % 2 == 0]
     return (list(filter(None, words)), apart) if all(words) else (weights, 1)
-
-
-def _sum(terms: Sequence[Expr]) -> Expr:
-    return functools.reduce(lambda a, b: Op(F32, "add", (a, b)), terms)
 
 
 def _state_bytes(reduction: Reduced) -> int:

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from fusionfe.executor.schedule.schedule import WARP, Grid, Infeasible, Schedule, Staging, Tiling
 from fusionfe.executor.schedule.space import length
-from fusionfe.ir.expr import Position
+from fusionfe.ir.expr import outermost_first
 from fusionfe.ir.index import Axis
 from fusionfe.ir.nest import Nest
 from fusionfe.ir.products import RUN
-from fusionfe.ir.sizes import value_of
 from fusionfe.target import Target
 
 Axes = tuple[Axis, ...]
@@ -28,14 +27,8 @@ class Roles(NamedTuple):
 
 
 def attention_roles(nest: Nest) -> Roles:
-    state = nest.attentions[0]
-    _, _, values, *positions = state.inputs
-    numbered = []
-    for position in positions:
-        assert isinstance(position, Position)
-        steps = {axis: value_of(step) for axis, step in position.index.terms.items()}
-        numbered.append(tuple(sorted(position.axes, key=lambda axis: -steps.get(axis, 0))))
-    width, keys, depth = numbered
+    _, _, values, *positions = nest.attentions[0].inputs
+    width, keys, depth = (outermost_first(index) for position in positions for index in position.indices)
     others = [axis for axis in nest.order if axis not in (*width, *keys, *depth)]
     rows = tuple(axis for axis in others if axis not in values.axes)
     return Roles(tuple(axis for axis in others if axis not in rows), rows, width, keys, depth)

@@ -185,7 +185,7 @@ def pairs(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     else:
         threads = clamp(sharing, min(power_above(capped(nest.axes[-1].extent, WARP)), WARP), 256)
         if groups * threads < 2 * filling and steps >= 128 * threads:
-            threads *= 2  # More warps hide the loads: densities of 20000x5000 take 69 so, and 84 with half.
+            threads *= 2  # More warps hide the loads: densities of 20000x5000 take 75 so, and 84 with half.
         width = max(128 // threads, 1)
     schedule = matrix.reducing(1, threads, width, batch=2, blocks_per_sm=max(512 // (threads * width), 1))
     schedule = schedule.split(clamp(sharing // (2 * threads), 1, 32))

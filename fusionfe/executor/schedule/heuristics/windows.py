@@ -103,7 +103,7 @@ def _tile(taps: int, is_channels_last: bool, is_strided: bool, has_sums: bool) -
         return 2 if taps > _FEW_TAPS or is_strided else 4, 8
     if taps <= _FEW_TAPS:  # 3x3 on 128x144x56x56: 66 so, and 77 with twice the channels and half the rows.
         return 4, 4
-    # On an H100, the weights' gradient of 5x5 on 128x240x28x28 takes 69 so, and 85 the other way round.
+    # On an H100, both gradients of 5x5 on 128x240x28x28 take 141 so, and 157 with the sums' tile turned.
     return (2, 4) if is_strided else (7, 2) if has_sums and taps <= _MANY_TAPS else (2, 7)
 
 
