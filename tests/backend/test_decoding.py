@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import fusionfe
 from fusionfe.backend.passes import attention as passes
+from fusionfe.executor.runtime import target_named
 from fusionfe.executor.schedule.attention import attention_roles, attention_tilings, team_lanes
 from fusionfe.options import DEFAULT
 
@@ -170,6 +171,15 @@ def test_random_shapes_layouts_and_schedules(backend, device, compiled, monkeypa
 
     monkeypatch.setattr("fusionfe.options.DEFAULT", replace(DEFAULT, force=force))
     check(compiled(fn), fn, [*inputs, seen], backend)
+
+
+@pytest.mark.parametrize(("card", "dtype"), [("a100", BF16), ("t4", F16)], ids=str)
+def test_older_cards(backend, device, compiled, graphs, monkeypatch, card, dtype):
+    """There the launch that merges the chunks of keys cannot start early."""
+    monkeypatch.setattr("fusionfe.options.DEFAULT", replace(DEFAULT, planned_for=target_named(card)))
+    check(compiled(attention), attention, operands(device, 1, 2, 2, 1, 1237, 128, dtype=dtype), backend, 2)
+    kernels = [kernel for report in graphs[0].explain() for kernel in report.kernels]
+    assert len(kernels) == 2 and not any("await_earlier" in kernel.source for kernel in kernels)
 
 
 def test_long_work_on_stored_keys_stays_with_torch(compiled, graphs):
