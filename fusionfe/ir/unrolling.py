@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -22,7 +22,9 @@ from fusionfe.ir.expr import (
     Literal,
     Load,
     Mask,
+    Move,
     Op,
+    Position,
     Reduced,
     decided,
     literal,
@@ -76,7 +78,10 @@ class _Unroller:
         self.tiles = {axis: Axis(ceil_div(axis.extent, factor)) for axis, factor in factors.items()}
         self.copies: dict[tuple[Expr, Point], Expr] = {}
         self.guarded: dict[Expr, tuple[Point, Expr]] = {}
-        self.mover = functools.cache(self._mover)
+        self.along = functools.cache(self._along)
+        self.places = functools.cache(self._places)
+        self.axes_of = functools.cache(lambda index: Position(torch.int64, index).axes)
+        self.moved = functools.cache(self._moved)
         self.guard = functools.cache(self._guard)
         for e in nest.exprs:
             for point in self.points(e.axes):
@@ -86,20 +91,26 @@ class _Unroller:
         """Those at which a value with these axes differs."""
         return list(itertools.product(*(range(f if a in axes else 1) for a, f in self.factors.items())))
 
+    def _along(self, axes: frozenset[Axis], point: Point) -> Point:
+        """The first point at which a value with these axes is the same."""
+        return tuple(i if axis in axes else 0 for axis, i in zip(self.factors, point))
+
     def at(self, e: Expr, point: Point) -> Expr:
-        return self.copies[e, tuple(i if axis in e.axes else 0 for axis, i in zip(self.factors, point))]
+        return self.copies[e, self.along(e.axes, point)]
 
     def _place(self, axis: Axis, i: int) -> Index:
         tile = self.tiles[axis]
         return at(tile) + tile.extent * i if self.is_spread else at(tile) * self.factors[axis] + i
 
-    def _mover(self, point: Point) -> Callable[[Index], Index]:
-        mapping = {axis: self._place(axis, i) for axis, i in zip(self.factors, point)}
-        return functools.cache(
-            lambda index: index.substitute(
-                mapping, lambda atom: Loaded(self.at(atom.value, point), atom.extent)
-            )
-        )
+    def _places(self, point: Point) -> dict[Axis, Index]:
+        return {axis: self._place(axis, i) for axis, i in zip(self.factors, point)}
+
+    def _moved(self, index: Index, point: Point) -> Index:
+        return index.substitute(self.places(point), lambda x: Loaded(self.at(x.value, point), x.extent))
+
+    def mover(self, point: Point) -> Move:
+        """Most conditions of a mask have two of the axes, and so are moved once for many points."""
+        return lambda index: self.moved(index, self.along(self.axes_of(index), point))
 
     def _guard(self, point: Point) -> Mask:
         """Fails past a ragged end."""
