@@ -51,10 +51,8 @@ class Thread:
     def _defined(
         self, stem: str, number: Index, extents: list[Size], dims: list[int] | None = None
     ) -> list[Index]:
-        axes = [Axis(extent, f"{stem}{d}") for d, extent in zip(dims or range(len(extents)), extents)]
-        pairs = zip(axes, digits(number, extents))
-        self.builder.emit(*(Define(axis, digit) for axis, digit in pairs if not same(axis.extent, 1)))
-        return [at(axis) for axis in axes]
+        parts = zip(dims or range(len(extents)), extents, digits(number, extents))
+        return [self.builder.define(f"{stem}{d}", extent, digit) for d, extent, digit in parts]
 
     def step(self, d: int) -> Index:
         return variable(self.item) if d == self.geometry.swept else at(self.steps[d])
