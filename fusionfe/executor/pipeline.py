@@ -98,7 +98,7 @@ def compile_program(
     for n, first in originals.items():
         if n != first:
             launches[n] = repeated(launches[first], patterns[first], patterns[n])
-            loaded.update(zip(launches[n], runtime.load([launch.kernel for launch in launches[n]])))
+            loaded.update(zip(launches[n], best[first].values(), strict=True))
     work = [s.step if isinstance(s.step, Call) else launches[n] for n, s in enumerate(segments)]
     return _linked(graph, segments, work, signature, options), loaded
 
