@@ -11,7 +11,7 @@ from fusionfe.executor.codegen import Launch, generate
 from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
 from fusionfe.executor.schedule.finish import finishing_nest, partials_of
 from fusionfe.executor.schedule.geometry import Geometry
-from fusionfe.executor.schedule.heuristics import prepared
+from fusionfe.executor.schedule.heuristics import prepared, tiled
 from fusionfe.executor.schedule.pieces import pieces_of
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.search import geometries
@@ -85,9 +85,11 @@ def _winner_and_default(
     nest: Nest, default: list[Launch], options: CompilerOptions
 ) -> Iterator[list[Launch]]:
     winner = winners.find(winners.key_of(nest, default, options))
-    if winner and (schedule := winner.schedule_for(nest)):
+    if winner and winner.tuning.has_winner:
+        nest = tiled(prepared(nest), options)
         with suppress(Infeasible):
-            yield winners.marked(launches_of(Geometry(prepared(nest), schedule, options)), winner.tuning)
+            geometry = Geometry(nest, winner.schedule_for(nest), options)
+            yield winners.marked(launches_of(geometry), winner.tuning)
     elif winner:
         default = winners.marked(default, winner.tuning)
     yield default

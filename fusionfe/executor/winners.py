@@ -46,8 +46,9 @@ class Winner:
     def of(nest: Nest, schedule: Schedule, tuning: Tuning) -> Winner:
         return Winner(tuning, _with_axes(schedule, nest.order.index))
 
-    def schedule_for(self, nest: Nest) -> Schedule | None:
-        return self._schedule and _with_axes(self._schedule, nest.order.__getitem__)
+    def schedule_for(self, nest: Nest) -> Schedule:
+        assert self._schedule
+        return _with_axes(self._schedule, nest.order.__getitem__)
 
 
 @dataclass(frozen=True, eq=False)

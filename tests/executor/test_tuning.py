@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fusionfe
 from fusionfe import DataType, Options
@@ -118,6 +119,30 @@ def test_a_large_product_is_tuned_and_found_again(clock, hopper, monkeypatch):
         assert fusionfe.stats().executable_cache_hits == hits + is_stored
         assert all(map(torch.equal, results, fd.execute(inputs, backend="reference")))
     assert not fd.explain(inputs, options=options).kernels[0].tuning.wrong
+
+
+KINDS = {
+    "window": (lambda x, w: F.conv2d(x, w, padding=1, groups=16), [(5, 16, 64, 64), (16, 1, 3, 3)]),
+    "pairs": (lambda a, b: (a[:, None] - b).square().sum(2).amin(1), [(1024, 3), (256, 3)]),
+    "short scan": (lambda x: x.cumsum(1), [(160_000, 7)]),
+    "long scan": (lambda x: x.cumsum(1), [(8, 2048)]),
+    "sort": (lambda x: x.sort().values, [(32, 128)]),
+    "few rows": (lambda x, w: F.linear(x, w).relu(), [(2, 512), (256, 512)]),
+    "pieces": (lambda *xs: torch.cat([x.sin() for x in xs]), [(64, 128)] * 6),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_kernel_gets_its_winner(clock, compiled, monkeypatch, kind):
+    """The first three are scheduled along the axes of an unrolled nest."""
+    monkeypatch.setattr(search, "MOST_TRIED", 2)
+    function, shapes = KINDS[kind]
+    inputs = [torch.randn(shape) for shape in shapes]
+    run = compiled(function, options={"autotune": True})
+    first = run(*inputs)
+    second, launched = launched_by(clock, run, *inputs)
+    assert min(clock.times.values()) < 100 and all(kernel in launched for kernel in clock.fastest)
+    torch.testing.assert_close([first, second], [function(*inputs)] * 2, atol=1e-4, rtol=1e-4)
 
 
 def test_a_gain_within_the_noise_keeps_the_default(clock):

@@ -34,9 +34,10 @@ class Search:
         self, nest: Nest, default: Kernels, trial: Trial, runtime: Runtime, options: CompilerOptions
     ) -> None:
         assert runtime.clock
-        self._nest, self._trial, self._options = nest, trial, options
+        self._trial, self._options = trial, options
         self._runtime, self._clock = runtime, runtime.clock
         self._own = list(geometries(nest, options))
+        self._nest = self._own[0].nest  # If it is unrolled, it has other axes than `nest`.
         self._seen: set[Schedule] = set()
         self._texts = {_text(list(default))}
         self._ratios: dict[Schedule, float] = {}  # of their times to the default's
@@ -78,7 +79,7 @@ class Search:
                 continue
             self._seen.add(schedule)
             with suppress(Infeasible):
-                geometry = Geometry(self._own[0].nest, schedule, self._options)
+                geometry = Geometry(self._nest, schedule, self._options)
                 if is_promising(geometry) and _text(launches := launches_of(geometry)) not in self._texts:
                     self._texts.add(_text(launches))
                     yield schedule, launches
