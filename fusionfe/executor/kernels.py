@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from fusionfe.executor import winners
 from fusionfe.executor.codegen import Launch, generate
-from fusionfe.executor.runtime.interface import LoadedKernel, Runtime
+from fusionfe.executor.runtime.interface import Kernel, LoadedKernel, Runtime
 from fusionfe.executor.schedule.finish import finishing_nest, partials_of
 from fusionfe.executor.schedule.geometry import Geometry
 from fusionfe.executor.schedule.heuristics import prepared, tiled
@@ -108,8 +107,18 @@ def load_best(
     """Compiles all first schedules together, then the next ones of those that spill or cannot be resident."""
     pending = {number: candidates(step, options) for number, step in enumerate(steps)}
     best: dict[int, tuple[int, dict[Launch, LoadedKernel]]] = {}
-    while tried := {number: launches for number, rest in pending.items() if (launches := next(rest, None))}:
-        kernels = iter(runtime.load([launch.kernel for launch in itertools.chain(*tried.values())]))
+    tried: dict[int, list[Launch]] = {}
+
+    def next_kernels() -> Iterator[Kernel]:
+        """Made one by one, so that the compiler works beside this thread."""
+        tried.clear()
+        for number, rest in pending.items():
+            if launches := next(rest, None):
+                tried[number] = launches
+                yield from (launch.kernel for launch in launches)
+
+    while pending:
+        kernels = iter(runtime.load(next_kernels()))
         pending = {number: pending[number] for number in tried}
         for number, launches in tried.items():
             loaded = {launch: next(kernels) for launch in launches}

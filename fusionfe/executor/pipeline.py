@@ -91,8 +91,8 @@ def compile_program(
         graph, segments, options = segmented(program, signature, options)
         steps = {n: s.step for n, s in enumerate(segments) if not isinstance(s.step, Call)}
         patterns, originals = _originals(steps, options)
-    distinct = [n for n in steps if originals[n] == n]
-    best = dict(zip(distinct, load_best([steps[n] for n in distinct], runtime, options)))
+        distinct = [n for n in steps if originals[n] == n]
+        best = dict(zip(distinct, load_best([steps[n] for n in distinct], runtime, options)))
     loaded = {launch: kernel for own in best.values() for launch, kernel in own.items()}
     launches = {n: list(own) for n, own in best.items()}
     for n, first in originals.items():

@@ -35,9 +35,10 @@ class PlanningOnly:
         self.sources, self.loads = set(), 0
 
     def load(self, kernels):
-        self.sources.update(kernel.source for kernel in kernels)
+        sources = [kernel.source for kernel in kernels]
+        self.sources.update(sources)
         self.loads += 1
-        return [self] * len(kernels)
+        return [self] * len(sources)
 
     def current_target(self):
         return self.target

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -132,8 +133,19 @@ def test_the_least_recently_used_module_is_evicted(monkeypatch):
     built = []
     modules = ModuleCache(lambda k: built.append(k.source), lambda k, _: k.source.upper())
     for sources in ("aba", "a", "c", "ab"):
-        assert modules.get(named(sources)) == list(sources.upper())
+        assert modules.get(named(sources)) == list(zip(named(sources), sources.upper()))
     assert sorted(built) == list("abbc")
+
+
+def test_compiling_starts_before_the_last_kernel_is_made():
+    began = threading.Event()
+
+    def kernels():
+        yield from named("ab")
+        assert began.wait(30)
+        yield from named("c")
+
+    assert len(ModuleCache(lambda k: began.set(), lambda k, _: k).get(kernels())) == 3
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -7,7 +7,7 @@ import functools
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -97,10 +97,8 @@ class CudaRuntime:
             self.target, sms=sms, max_cluster=min(self.target.max_cluster, _PORTABLE_CLUSTER)
         )
 
-    def load(self, kernels: Sequence[Kernel]) -> list[LoadedKernel]:
-        return [
-            _CudaKernel(self, module, kernel) for module, kernel in zip(self._modules.get(kernels), kernels)
-        ]
+    def load(self, kernels: Iterable[Kernel]) -> list[LoadedKernel]:
+        return [_CudaKernel(self, module, kernel) for kernel, module in self._modules.get(kernels)]
 
     def counters(self) -> DeviceMemory:
         stream = self.current_stream(self.index)

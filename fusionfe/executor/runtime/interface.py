@@ -1,6 +1,6 @@
 """What the planner and the launcher know of the thing that runs kernels: a GPU or the emulator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -81,8 +81,8 @@ class Runtime(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def load(self, kernels: Sequence[Kernel]) -> list[LoadedKernel]:
-        """Compiles those that no cache holds, in parallel."""
+    def load(self, kernels: Iterable[Kernel]) -> list[LoadedKernel]:
+        """Compiles those that no cache holds, in parallel, and each as soon as it comes."""
 
     def current_device(self) -> int | None:
         """`empty`, `counters` and launches need this to be the index of `device`."""

@@ -1,9 +1,10 @@
 """Loaded modules by source, and the parallel compilation of those that are missing."""
 
+import itertools
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
@@ -28,15 +29,25 @@ class ModuleCache(Generic[Binary, Module]):
         self._modules: OrderedDict[str, Module] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, kernels: Sequence[Kernel]) -> list[Module]:
-        with self._lock:
-            found = {k.source: self._modules[k.source] for k in kernels if k.source in self._modules}
-        if disk_cache.is_recording():  # It wants all the binaries, and only the disk has those.
-            found = {}
-        counts.memory_cache_hits += sum(k.source in found for k in kernels)
+    def get(self, kernels: Iterable[Kernel]) -> list[tuple[Kernel, Module]]:
+        """Each with its module. The first are compiled while `kernels` still makes the others."""
+        asked: list[Kernel] = []
+        found: dict[str, Module] = {}
+        missing: dict[str, Kernel] = {}
 
-        missing = list({k.source: k for k in kernels if k.source not in found}.values())
-        for kernel, binary in zip(missing, build_all(self._build, missing)):
+        def to_build() -> Iterator[Kernel]:
+            for kernel in kernels:
+                asked.append(kernel)
+                # A recording wants all the binaries, and only the disk has those.
+                module = None if disk_cache.is_recording() else self._modules.get(kernel.source)
+                if module is not None:
+                    found[kernel.source] = module
+                    counts.memory_cache_hits += 1
+                elif kernel.source not in missing:
+                    missing[kernel.source] = kernel
+                    yield kernel
+
+        for binary, kernel in zip(build_all(self._build, to_build()), missing.values()):
             found[kernel.source] = self._load(kernel, binary)
 
         with self._lock:
@@ -45,23 +56,24 @@ class ModuleCache(Generic[Binary, Module]):
                 self._modules.move_to_end(source)
             while len(self._modules) > MAX_MODULES:
                 self._modules.popitem(last=False)
-        return [found[k.source] for k in kernels]
+        return [(kernel, found[kernel.source]) for kernel in asked]
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def build_all(build: Callable[[Source], Binary], kernels: list[Source]) -> list[Binary]:
-    """In parallel."""
-    if len(kernels) <= 1:
-        return [build(kernel) for kernel in kernels]
-    pool = ThreadPoolExecutor(min(cores(), len(kernels)), "fusionfe-compile")
+def build_all(build: Callable[[Source], Binary], kernels: Iterable[Source]) -> list[Binary]:
+    """In parallel, and each as soon as it comes."""
+    kernels = iter(kernels)
+    if len(first := list(itertools.islice(kernels, 2))) < 2:
+        return [build(kernel) for kernel in first]
+    pool = ThreadPoolExecutor(cores(), "fusionfe-compile")
     try:
-        with progress("compiling kernels", len(kernels)) as show:
-            futures = [pool.submit(build, kernel) for kernel in kernels]
+        futures = [pool.submit(build, kernel) for kernel in itertools.chain(first, kernels)]
+        with progress("compiling kernels", len(futures)) as show:
             while unfinished := wait(futures, timeout=0.2).not_done:
-                show(len(kernels) - len(unfinished))
+                show(len(futures) - len(unfinished))
         return [future.result() for future in futures]
     finally:
         pool.shutdown(cancel_futures=True)

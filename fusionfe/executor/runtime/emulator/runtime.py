@@ -6,7 +6,7 @@ import struct
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -84,9 +84,9 @@ class EmulatorRuntime:
             self._index_flag = torch.zeros(1, dtype=torch.int32, device=self.device)
             self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
 
-    def load(self, kernels: Sequence[Kernel]) -> list[LoadedKernel]:
+    def load(self, kernels: Iterable[Kernel]) -> list[LoadedKernel]:
         _scheduler()  # Built now, it is no part of the first launch's time.
-        return [_EmulatedKernel(self, library, k) for library, k in zip(_libraries.get(kernels), kernels)]
+        return [_EmulatedKernel(self, library, k) for k, library in _libraries.get(kernels)]
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         with plain_tensors():  # As on a GPU, whose allocations no mode sees.
