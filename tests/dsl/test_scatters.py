@@ -76,6 +76,17 @@ def test_a_few_rows_take_most_values(device):
     check(Executor(fd.program), fd, inputs, device)
 
 
+def test_a_large_result_with_mostly_short_ranges(device):
+    """A thread then takes several vectors. The last block has fewer, and the first meets the long ranges."""
+    rows = 130_003 if device == "cuda" else 3_603
+    index = (torch.rand(rows + 500) ** 3 * rows).long()
+    inputs = [exact(rows, 264), index, exact(len(index), 264)]
+    fd = recorded(by_rows("sum"), inputs)
+    plans = fd.explain(inputs, "h100" if device == "cuda" else "tiny", options=WAYS["sorted"]).kernels
+    assert "4 a thread" in plans[-1].plan
+    check(Executor(fd.program, WAYS["sorted"]), fd, inputs, device)
+
+
 def test_extremes_keep_nan_and_the_order_of_negatives(device):
     values = torch.tensor([-1, -3, torch.nan, 2, -torch.nan, -5, 4, -2, torch.inf, -torch.inf]).to(device)
     x, index = torch.tensor([-2, 0, 0, 0, -torch.nan]).to(device), (torch.arange(10) // 2).to(device)

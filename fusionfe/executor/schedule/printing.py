@@ -38,7 +38,7 @@ def describe(geometry: Geometry) -> str:
         way = "down columns" if columns else "along rows"
         return f"{work} {way}: {team}, {vectors}, {schedule.batch} at a time."
     if geometry.nest.folds:
-        return f"Segments: a thread loops for each result, {vectors}."
+        return f"Segments: a thread loops for each result, {vectors}, {sweep.serial} a thread."
     if sweep.grid.is_tiled:
         shape = "Tiled transpose" if geometry.transposed else "Column stripes" if columns else "Element-wise"
         return f"{shape}: {vectors}, {sweep.serial} a thread."

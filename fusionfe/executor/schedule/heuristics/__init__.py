@@ -106,7 +106,7 @@ def schedules(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
         yield from row_ops(nest, options)
         return
     if nest.folds:
-        yield from folds(nest)
+        yield from folds(nest, options)
         return
     stand_in = with_whole_pairs(nest) if nest.is_elementwise else nest
     is_transposed = any(map(stand_in.is_transposed, stand_in.large))

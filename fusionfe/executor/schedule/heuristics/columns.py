@@ -108,7 +108,9 @@ def persistent_columns(matrix: Matrix, options: CompilerOptions) -> Iterator[Sch
     if tiles >= target.sms and stripe_bytes <= sm_bytes:
         # Combining columns is dear, so a stripe stays in one block if it can.
         # Batch norm backward, NCHW 64x2048x7x7: 23 so, and 38 in clusters of 4.
-        alone = small if 2 * stripe_bytes <= sm_bytes else matrix.strided(large)
+        # Folded columns are dearer still. Batch norm, NCHW 256x2048x7x7: 42 with 245 threads, 45 with 490.
+        lone = large if matrix.fold == 1 else replace(small, blocks_per_sm=1)
+        alone = small if 2 * stripe_bytes <= sm_bytes else matrix.strided(lone)
         yield alone.staged(registers=64 // item, shared=ALL)
     blocks = power_above(stripe_bytes / (sm_bytes // 3.5))
     if blocks > target.max_cluster or tiles * blocks < (10 if matrix.fold == 1 else 2) * target.sms:
@@ -118,9 +120,13 @@ def persistent_columns(matrix: Matrix, options: CompilerOptions) -> Iterator[Sch
             # Each block reads all blocks' partial results, and narrower stripes have a quarter of them.
             # Batch norm backward, 256x256x14x14: 34.1, and 35.9 in full stripes.
             grid = on_the_grid(matrix, matrix.reducing(vector, 128, 4, batch), options, 2 * tiles, rows)
+        is_one_wave = grid.tilings[-1].grid != Grid.STRIDED
+        chips = tiles * stripe_bytes / (target.sms * sm_bytes)
+        if is_one_wave and chips <= 1 and item <= 16:
+            # All stays on the chip, and fewer threads meet sooner. Batch norm, 256x256x14x14: 22.6, and 23.6.
+            grid = grid.tiled(grid.swept, threads=max(grid.sweep.threads // 2, 1))
         # Stores should not push what is read again out of L2. That gains 1%, and loses 5% if all fits there.
-        overflows = grid.tilings[-1].grid != Grid.STRIDED and tiles * stripe_bytes > 3 * target.sms * sm_bytes
-        yield replace(grid, store_hint="LAST_USE") if overflows else grid
+        yield replace(grid, store_hint="LAST_USE") if is_one_wave and chips > 3 else grid
     # A thread with one state fits three blocks an SM: group norm, 32x512x64x64, takes 98, and 106 with two.
     one_state = matrix.fold % vector == 0 and len({r.over for r in matrix.nest.reductions}) == 1
     yield from in_clusters(replace(small, blocks_per_sm=3 if one_state else 2), blocks, options)

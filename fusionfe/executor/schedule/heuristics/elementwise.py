@@ -10,7 +10,9 @@ from dataclasses import replace
 from fusionfe.executor.schedule.heuristics.common import (
     batch_for,
     capped,
+    clamp,
     filled,
+    power_below,
     row_vectors,
     stripe,
     widest_vector,
@@ -21,11 +23,12 @@ from fusionfe.executor.schedule.space import Form, length
 from fusionfe.ir.expr import Expr, Load, Op, Position
 from fusionfe.ir.index import Axis
 from fusionfe.ir.layout import VECTOR_BYTES
-from fusionfe.ir.nest import Nest, points, stride
+from fusionfe.ir.nest import Nest, instructions, points, stride, traffic
 from fusionfe.ir.sizes import exact_quotient
 from fusionfe.options import CompilerOptions
 
 _FEWEST_SWEPT = 16  # Fewer points do not repay values hoisted out of the sweep.
+_FEW_HOISTED = 16  # instructions
 _LONG_ROW = 2048  # elements
 
 
@@ -121,19 +124,32 @@ def _computed_stripes(nest: Nest, options: CompilerOptions) -> Iterator[Schedule
         vector = _gathering_vector(matrix, matrix.space.aligned_vector(widest))
         width, batch = stripe(matrix, vector, 128), batch_for(nest, vector, 128)
         if matrix.elements * matrix.groups >= options.target.sms * 8192 * vector:
-            yield matrix.pointwise(vector, 128 // width or 1, width, 16, batch=min(batch, 4))
+            # Where little is computed, more and shorter blocks gain. Bilinear by 2, 32x128x64x64: 66 so,
+            # and 70 with 16 items. Bicubic on half as many takes 74 with 4 items, and 71 with 16.
+            is_light = batch > 1 and sum(instructions(e.name) for e in hoisted) <= _FEW_HOISTED
+            items, per_sm = (4, 8) if is_light else (16, 1)
+            yield matrix.pointwise(
+                vector, 128 // width or 1, width, items, batch=min(batch, 4), blocks_per_sm=per_sm
+            )
 
 
-def folds(nest: Nest) -> Iterator[Schedule]:
+def folds(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:
     """A thread loops over a range for one vector, and only many threads hide the latency of that."""
     matrix = _matrix(nest, set(nest.axes), columns=False)
     along = [load.dtype.itemsize for load in nest.loads if load.axes.issuperset(nest.order[-1:])]
-    vector = min(VECTOR_BYTES // min(along, default=4), 8)
+    vector, written = min(VECTOR_BYTES // min(along, default=4), 8), sum(map(traffic, nest.stores))
+    are_short = nest.nbytes <= 5 * written  # the ranges, on average
+    if not are_short:  # Partial sums in float32, 1024x2048: 6.5 with one store a thread, and 9.2 with two.
+        vector = min(vector, VECTOR_BYTES // max(store.buffer.dtype.itemsize for store in nest.stores))
     ranges = frozenset().union(*(fold.count.axes for fold in nest.folds))
     shared = length(itertools.takewhile(lambda axis: axis not in ranges, reversed(nest.order)))
     while exact_quotient(shared, vector) is None:
         vector //= 2
-    yield replace(matrix.pointwise(vector, 128, 1, 1, batch=1), blocks_per_sm=8)
+    # Blocks with short ranges end too soon. An embedding's gradient, 32000x2048: 101 with four items, and 124
+    # with one. But a thread that meets four long ranges takes 55, which only so large a result hides.
+    items = clamp(power_below(written / (options.target.sms * (224 << 10))), 1, 4) if are_short else 1
+    per_sm = min(9 if items > 1 else 8, options.target.threads_per_sm // 128)
+    yield matrix.pointwise(vector, 128, 1, items, batch=1, blocks_per_sm=per_sm)
 
 
 def elementwise(nest: Nest, options: CompilerOptions) -> Iterator[Schedule]:

@@ -82,9 +82,13 @@ def _sorted_rows(matrix: Matrix, kept: int, options: CompilerOptions) -> Iterato
     # Few rows are spread further, since a step takes as long as the keys of one SM do.
     while kept > FEW and length > 1024 * blocks and 2 * rows * blocks <= options.target.sms:
         blocks *= 2
-    for count in dict.fromkeys([clamp(blocks, needed, largest_cluster(options)), needed]):
-        part = length // count
-        own = clamp(min(each, part // WARP) if count > 1 else each, part // 512, part)
+    counts = [clamp(blocks, needed, largest_cluster(options)), needed]
+    # Larger clusters must find room at once. 6x32000: 39 in 16 blocks, and 45 in 8. 8x20000: 50 and 46.
+    if min(blocks, options.target.max_cluster) >= 16 and 22 * rows <= options.target.sms:
+        counts.insert(0, 16)
+    for count in dict.fromkeys(counts):
+        part, most_threads = length // count, 256 if count == 16 else 512
+        own = clamp(min(each, part // WARP) if count > 1 else each, part // most_threads, part)
         vector = matrix.space.aligned_vector(min(VECTOR_BYTES // keys.itemsize, 8, own))
         threads = part // own
         teams = max(128 // threads, 1) if count == 1 else 1

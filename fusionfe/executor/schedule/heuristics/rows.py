@@ -116,7 +116,12 @@ def persistent_rows(matrix: Matrix, options: CompilerOptions) -> Iterator[Schedu
             with suppress(Infeasible):
                 yield on_the_grid(matrix, grid, options, rows, vectors)
     most = power_below(capped(length(matrix.swept) // vector, 1 << 20) / WARP) if matrix.outer else 16
-    yield from in_clusters(schedule, min(max(blocks, power_below(spread)), most), options)
+    blocks = min(max(blocks, power_below(spread)), most)
+    fits_four = row_bytes <= blocks * (target.shared_per_sm // 4 + 256 * 64)  # with what registers hold
+    if schedule.threads == 512 and blocks >= 4 and fits_four:
+        # Clusters of small blocks fill the SMs better. Softmax, float32 32x128256: 16 so, and 18 with 512.
+        schedule = replace(schedule.tiled(schedule.swept, threads=256), blocks_per_sm=4)
+    yield from in_clusters(schedule, blocks, options)
 
 
 def rows_and_columns(matrix: Matrix, options: CompilerOptions) -> Iterator[Schedule]:
