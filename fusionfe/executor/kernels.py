@@ -10,7 +10,7 @@ from fusionfe.executor.codegen import Launch, generate
 from fusionfe.executor.runtime.interface import Kernel, LoadedKernel, Runtime
 from fusionfe.executor.schedule.finish import finishing_nest, partials_of
 from fusionfe.executor.schedule.geometry import Geometry
-from fusionfe.executor.schedule.heuristics import prepared, tiled
+from fusionfe.executor.schedule.heuristics import tiled
 from fusionfe.executor.schedule.pieces import pieces_of
 from fusionfe.executor.schedule.schedule import Infeasible
 from fusionfe.executor.schedule.search import geometries
@@ -85,7 +85,7 @@ def _winner_and_default(
 ) -> Iterator[list[Launch]]:
     winner = winners.find(winners.key_of(nest, default, options))
     if winner and winner.tuning.has_winner:
-        nest = tiled(prepared(nest), options)
+        nest = tiled(nest, options)
         with suppress(Infeasible):
             geometry = Geometry(nest, winner.schedule_for(nest), options)
             yield winners.marked(launches_of(geometry), winner.tuning)

@@ -27,7 +27,7 @@ _SCATTERED_BYTE = (
 
 def geometries(nest: Nest, options: CompilerOptions) -> Iterator[Geometry]:
     """Best first. If there is none, or a forced schedule cannot run, `Infeasible` says why."""
-    nest = tiled(prepared(nest), options)
+    nest = tiled(nest, options)
     if options.force and (forced := options.force(nest, next(_proposed(nest, options)).schedule)):
         yield Geometry(nest, forced, options)
     else:

@@ -51,7 +51,8 @@ def prepared(nest: Nest) -> Nest:
 
 
 def tiled(nest: Nest, options: CompilerOptions) -> Nest:
-    """Unrolled, where neighbouring points have much in common."""
+    """The nest that a schedule is for: prepared, and unrolled where neighbours have much in common."""
+    nest = prepared(nest)
     if nest.gemms or nest.attentions:
         return nest
     if nest.row_ops:
