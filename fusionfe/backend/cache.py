@@ -9,11 +9,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fusionfe import torch_private
 from fusionfe.backend.keys import Uncacheable, graph_key, sizes_among, source_files
 from fusionfe.executor.runtime import disk_cache
 from fusionfe.executor.runtime.stats import counts
 from fusionfe.fx import pickling
+from fusionfe.torch_private import compiling
 
 _log = logging.getLogger("fusionfe.cache")
 _MOST_VARIANTS = 8  # of one graph with symbolic sizes, which differ in their guards
@@ -24,7 +24,7 @@ class Slot:
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any], settings: object) -> None:
         self._sizes = sizes_among(inputs)
-        self._other_guards = torch_private.guards_beyond(self._sizes)
+        self._other_guards = compiling.guards_beyond(self._sizes)
         self._key = None
         try:
             if version := disk_cache.code_version():
@@ -48,7 +48,7 @@ class Slot:
                 return None
             guards, files, pickled = pickle.loads(entry)
             try:
-                if torch_private.adopt_guards(guards, self._sizes):
+                if compiling.adopt_guards(guards, self._sizes):
                     stored = pickling.loads(pickled, dict(zip(files, self._files)))
                     counts.graph_cache_hits += 1
                     return stored
@@ -62,9 +62,9 @@ class Slot:
         if not self.is_usable:
             return
         try:
-            if torch_private.guards_beyond(self._sizes) != self._other_guards:
+            if compiling.guards_beyond(self._sizes) != self._other_guards:
                 raise Uncacheable("tracing has assumed something of a float")
-            entry = torch_private.guards_on(self._sizes), self._files, pickling.dumps(traced)
+            entry = compiling.guards_on(self._sizes), self._files, pickling.dumps(traced)
         except Exception as error:  # Whatever cannot be pickled has its own way to say so.
             _log.info("this graph is not cached: %s", error)
         else:
@@ -76,12 +76,12 @@ class _Artifacts:
     would be before `import fusionfe`. So ours travel as AOTAutograd's, under names of their own."""
 
     def add(self, name: str, entry: bytes) -> None:
-        torch_private.record_artifact(f"fusionfe-{name}", entry)
+        compiling.record_artifact(f"fusionfe-{name}", entry)
 
     def find(self, name: str) -> list[bytes]:
         entries = []
         with contextlib.suppress(OSError):
-            for path in torch_private.loaded_artifacts(f"fusionfe-{name}").iterdir():
+            for path in compiling.loaded_artifacts(f"fusionfe-{name}").iterdir():
                 # That folder may be in /tmp. Many users' umask lets their own group write.
                 if disk_cache.is_private(path, others_write=stat.S_IWOTH):
                     entries.append(path.read_bytes())

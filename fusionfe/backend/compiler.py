@@ -25,6 +25,7 @@ from fusionfe.backend.workarounds.pitfalls import (
 from fusionfe.backend.workarounds.substitutes import substitute_calls
 from fusionfe.backend.workarounds.views import Reader, keep_copies, take_out_views, with_views
 from fusionfe.options import NAMES, options_among
+from fusionfe.torch_private import compiling
 
 
 def compile_graph(
@@ -36,7 +37,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The backend. It takes Inductor's modes and options, so that a program needs no other change."""
     settings = _settings(options or {}, mode)
-    is_ahead = torch_private.compiles_ahead_of_time()
+    is_ahead = compiling.compiles_ahead_of_time()
     graph = _compile(module, example_inputs, settings, is_ahead)
     if not is_ahead:
         return graph.start()
@@ -46,23 +47,23 @@ def compile_graph(
 
 
 def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
-    if mode is not None and mode not in torch_private.inductor_modes():
+    if mode is not None and mode not in compiling.inductor_modes():
         raise ValueError(f"unknown mode {mode!r}; the fusionfe backend takes those of Inductor")
     own = ("strict", *NAMES)
     for name in options:
-        if name not in own and name.replace("-", "_") not in torch_private.inductor_options():
+        if name not in own and name.replace("-", "_") not in compiling.inductor_options():
             raise ValueError(
                 f"unknown option {name!r}; the fusionfe backend takes {', '.join(map(repr, own))} "
                 "and those of Inductor"
             )
-    fuse_random = not options.get("fallback_random", torch_private.inductor_falls_back_for_random())
+    fuse_random = not options.get("fallback_random", compiling.inductor_falls_back_for_random())
     return Settings(
         bool(options.get("strict")),
         fuse_random,
-        options_among({"autotune": torch_private.inductor_autotunes(mode, options), **options}),
+        options_among({"autotune": compiling.inductor_autotunes(mode, options), **options}),
         repr((mode, sorted(options.items()))),
-        bool(options.get("triton.cudagraphs", torch_private.inductor_uses_cuda_graphs(mode))),
-        torch_private.inductor_settings(mode, options),
+        bool(options.get("triton.cudagraphs", compiling.inductor_uses_cuda_graphs(mode))),
+        compiling.inductor_settings(mode, options),
     )
 
 

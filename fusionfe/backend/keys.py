@@ -19,6 +19,7 @@ from fusionfe.backend.workarounds.overlap import overlaps_among
 from fusionfe.fx.pickling import is_importable
 from fusionfe.fx.report import OWN_SOURCE, SOURCE_PATH, TORCH_SOURCE
 from fusionfe.fx.traced import example, tensors_in
+from fusionfe.torch_private import compiling
 
 _NAMESPACES = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
 # Dynamo has traced all that these call into subgraphs.
@@ -43,14 +44,14 @@ class Uncacheable(Exception):
 
 def graph_key(module: GraphModule, inputs: Sequence[Any]) -> object:
     """Its repr is equal in any process for which the same trace is right."""
-    if not torch_private.may_cache_trace():
+    if not compiling.may_cache_trace():
         raise Uncacheable("torch's caches are off, or DDP, a transform or compiled autograd is on")
     nodes = module.graph.find_nodes(op="placeholder")
     given = [_input(node, x) for node, x in zip(nodes, inputs)]
     symbols = set().union(*(_symbols(node.meta["example_value"]) for node in nodes))
-    if not symbols <= torch_private.symbols_of(sizes_among(inputs)):
+    if not symbols <= compiling.symbols_of(sizes_among(inputs)):
         raise Uncacheable("a symbolic size is no argument, so no guard could speak of it")
-    return _module(module), given, overlaps_among(inputs), cards(module), torch_private.tracing_settings()
+    return _module(module), given, overlaps_among(inputs), cards(module), compiling.tracing_settings()
 
 
 def sizes_among(inputs: Sequence[Any]) -> list[torch.SymInt]:
@@ -96,12 +97,12 @@ def _input(node: Node, x: Any) -> object:
     # The fake tensor is as the graph has left it, and ops such as `squeeze_` change a layout.
     changed = _numbers(x) if tuple(map(example, _numbers(fake))) != _numbers(x) else None
     flags = x.requires_grad, x.is_leaf, x.is_neg(), x.is_conj(), x.is_inference(), torch_private.is_view(x)
-    lasting = torch_private.is_static_input(node)
+    lasting = compiling.is_static_input(node)
     return type(x).__name__, x.dtype, x.device, str(_numbers(fake)), changed, flags, lasting
 
 
 def _module(module: Any) -> object:
-    if not isinstance(module, GraphModule) or torch_private.has_checkpoint_policy(module):
+    if not isinstance(module, GraphModule) or compiling.has_checkpoint_policy(module):
         raise Uncacheable("it calls a module, or has a checkpoint policy")
     if next(module.parameters(), None) is not None or next(module.buffers(), None) is not None:
         raise Uncacheable("it holds tensors")
@@ -139,7 +140,7 @@ def _function(function: Any) -> str:
         else:
             file = getattr(getattr(function, "__code__", None), "co_filename", "")
             is_known = file.startswith((TORCH_SOURCE, OWN_SOURCE)) and is_importable(function)
-            is_known = is_known and not torch_private.calls_users_code(function)
+            is_known = is_known and not compiling.calls_users_code(function)
     if not is_known:
         raise Uncacheable(f"it calls {name}")
     return name

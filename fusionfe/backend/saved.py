@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from fusionfe import torch_private
 from fusionfe.backend.keys import card
 from fusionfe.executor.dispatch import Executor
 from fusionfe.executor.runtime import disk_cache
@@ -17,9 +16,10 @@ from fusionfe.fx.host import Fused
 from fusionfe.fx.program import Lowered
 from fusionfe.fx.subgraphs import fused_calls
 from fusionfe.records.inputs import Outline
+from fusionfe.torch_private import compiling
 
 
-class Saveable(torch_private.serializable_callable()):  # type: ignore[misc]
+class Saveable(compiling.serializable_callable()):  # type: ignore[misc]
     """Saved files name this class, which must stay here if they are to say that they are out of date."""
 
     def __init__(self, function: Callable[..., Any], contents: Callable[[], bytes]) -> None:

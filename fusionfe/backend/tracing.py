@@ -26,6 +26,7 @@ from fusionfe.fx.program import Lowered, lowered
 from fusionfe.fx.report import CudaGraphReport, publish, publish_fallback
 from fusionfe.fx.runner import Program
 from fusionfe.options import CompilerOptions
+from fusionfe.torch_private import compiling
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Traced:
     def start(self, module: GraphModule, settings: Settings) -> Callable[..., Any]:
         if self.problem:
             return in_eager(module, self.problem, settings)
-        function = self.function or torch_private.aot_function(self.entry)
+        function = self.function or compiling.aot_function(self.entry)
         return (
             with_full_backward(function, Replay(module, self.forward, settings.options))
             if self.forward
@@ -117,7 +118,7 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
 
     def compile_half(kind: str, half: GraphModule, _: Any) -> Half:
         nonlocal written, forward, unread
-        first_saved = torch_private.first_saved_result() if kind == "forward" else None
+        first_saved = compiling.first_saved_result() if kind == "forward" else None
         if kind == "forward":
             forward, unread = half, unread_inputs(half.graph, first_saved or 0)
         elif kind == "inference":
@@ -125,10 +126,10 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
         if kind == "backward":  # Nothing says which of its inputs overlap.
             mutate_in_place(half.graph, None)
         else:
-            mutate_in_place(half.graph, torch_private.results_on_inputs())
-            update_in_place(half.graph, torch_private.results_on_inputs(), settings.strict)
+            mutate_in_place(half.graph, compiling.results_on_inputs())
+            update_in_place(half.graph, compiling.results_on_inputs(), settings.strict)
         unroll_chunks(half.graph)  # Last, as it adds up in place.
-        flags = torch_private.written_inputs() if kind != "backward" else None
+        flags = compiling.written_inputs() if kind != "backward" else None
         # The positions differ where AOTAutograd has merged aliases or unwrapped subclasses.
         if flags is not None and (len(flags) == count or not any(flags)):
             written = [position for position, flag in enumerate(flags) if flag]
@@ -144,7 +145,7 @@ def trace(module: GraphModule, inputs: Sequence[Any], settings: Settings, to_sto
             return functools.partial(_raise, error)
 
     try:
-        function, entry = torch_private.aot_autograd(
+        function, entry = compiling.aot_autograd(
             module,
             inputs,
             to_store,

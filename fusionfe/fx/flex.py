@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from fusionfe import torch_private
 from fusionfe.fx.editing import Before
 from fusionfe.fx.traced import example, op_name, tensors_in, traced
+from fusionfe.torch_private import compiling
 
 _OPS = ("flex_attention", "flex_attention_backward")
 
@@ -111,7 +112,7 @@ def _compile(name: str, module: GraphModule, options: Mapping[str, Any]) -> Indu
     """Or else the reason why it cannot be compiled."""
     fakes = [traced(x) for x in module.graph.find_nodes(op="placeholder")]
     try:
-        return InductorCall(name, torch_private.compile_with_inductor(module, fakes, options))
+        return InductorCall(name, compiling.compile_with_inductor(module, fakes, options))
     except Exception as error:  # Inductor has many ways to say that it lacks a compiler or a kernel.
         return str(error).strip().partition("\n")[0]
 

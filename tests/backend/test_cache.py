@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusionfe
-from fusionfe import torch_private
 from fusionfe.backend import saved
 from fusionfe.executor.runtime import disk_cache, emulator_available
 from fusionfe.prims import reports
+from fusionfe.torch_private import compiling
 from tests.backend.scenarios import leaf, with_grads, without_emulator
 
 PACKAGE = Path(fusionfe.__file__).parent
@@ -32,8 +32,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def traces(monkeypatch):
     """Gains an item whenever AOTAutograd runs."""
-    calls, run = [], torch_private.aot_autograd
-    monkeypatch.setattr(torch_private, "aot_autograd", lambda *a, **k: calls.append(1) or run(*a, **k))
+    calls, run = [], compiling.aot_autograd
+    monkeypatch.setattr(compiling, "aot_autograd", lambda *a, **k: calls.append(1) or run(*a, **k))
     return calls
 
 
@@ -250,8 +250,8 @@ if way == "artifacts":
 import fusionfe
 torch._dynamo.config.enable_aot_compile = True
 if way != "first":
-    import fusionfe.executor.cache, fusionfe.torch_private
-    fusionfe.executor.cache.compile_program = fusionfe.torch_private.aot_autograd = None
+    import fusionfe.executor.cache, fusionfe.torch_private.compiling
+    fusionfe.executor.cache.compile_program = fusionfe.torch_private.compiling.aot_autograd = None
 
 def loss(x, w):
     return torch.nn.functional.dropout(x @ w, 0.25).square().sum()

@@ -7,6 +7,7 @@ from torch import nn
 
 from fusionfe import torch_private
 from fusionfe.backend.passes import channels_last
+from fusionfe.torch_private import compiling
 from tests.backend.scenarios import leaf, with_grads, without_emulator
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_tf32")
 
 @pytest.fixture(autouse=True)
 def _in_any_dtype(monkeypatch):
-    monkeypatch.setattr(torch_private, "may_cache_trace", lambda: False)  # Its key does not know of this.
+    monkeypatch.setattr(compiling, "may_cache_trace", lambda: False)  # Its key does not know of this.
     monkeypatch.setattr(channels_last, "_has_tensor_cores", lambda x: True)
 
 

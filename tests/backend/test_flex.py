@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from fusionfe import torch_private
+from fusionfe.torch_private import compiling
 from tests.backend.scenarios import leaf, with_grads, without_emulator
 
 pytestmark = [without_emulator, pytest.mark.filterwarnings("ignore:flex_attention called without")]
@@ -17,8 +17,8 @@ def reasons(graphs):
 def test_layers_with_a_captured_tensor_and_a_ragged_block_mask(device, compiled, check, graphs, monkeypatch):
     slopes = torch.tensor([0.1, 0.4], device=device)
     blocks = create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < 20), None, None, 45, 45, device=device)
-    compile_, asked = torch_private.compile_with_inductor, []
-    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda *x: asked.append(x) or compile_(*x))
+    compile_, asked = compiling.compile_with_inductor, []
+    monkeypatch.setattr(compiling, "compile_with_inductor", lambda *x: asked.append(x) or compile_(*x))
 
     def fn(q, k, v):
         def biased(score, b, h, i, j):
@@ -41,7 +41,7 @@ def test_without_inductor_it_warns_once_and_says_the_cost(device, compiled, chec
         q = flex_attention(q, q, q, score_mod=lambda score, *_: score * 2)
         return flex_attention(q, q, q, score_mod=lambda score, *_: score * 3)
 
-    monkeypatch.setattr(torch_private, "compile_with_inductor", refuse)
+    monkeypatch.setattr(compiling, "compile_with_inductor", refuse)
     with pytest.warns(UserWarning, match=r"\(no compiler\).*0\.08 MB") as caught:
         check(compiled(fn), fn, lambda: torch.randn(1, 2, 100, 16, device=device), tol=1e-3)
     assert sum("Inductor could not" in str(x.message) for x in caught) == 1

@@ -9,6 +9,7 @@ from fusionfe import torch_private
 from fusionfe.backend.cudagraphs import section
 from fusionfe.backend.passes import logits
 from fusionfe.backend.passes.logits import loop, overwriting
+from fusionfe.torch_private import compiling
 from tests.backend import simulated_graphs
 from tests.backend.memory import peak_bytes, with_kernels
 from tests.backend.scenarios import leaf, ramp, with_grads, without_emulator
@@ -18,7 +19,7 @@ BATCH, LENGTH, WIDTH, CLASSES = 5, 14, 4, 67
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(torch_private, "may_cache_trace", lambda: False)  # Its key does not know of these.
+    monkeypatch.setattr(compiling, "may_cache_trace", lambda: False)  # Its key does not know of these.
     for name in ("_LEAST_SAVING", "_SAVING_WORTH_CHUNKS", "_SAVING_WORTH_A_FOURTH_PRODUCT"):
         monkeypatch.setattr(logits, name, -(10**9))
     monkeypatch.setattr(loop, "_FEWEST_ROWS", 16)

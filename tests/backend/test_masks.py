@@ -9,6 +9,7 @@ from fusionfe import torch_private
 from fusionfe.backend.passes import attention as constant_masks
 from fusionfe.backend.passes import masks
 from fusionfe.fx import attention as forms
+from fusionfe.torch_private import compiling
 from tests.backend.scenarios import leaf, with_grads, without_emulator
 
 pytestmark = [without_emulator, pytest.mark.usefixtures("no_tf32")]
@@ -18,7 +19,7 @@ attention = F.scaled_dot_product_attention
 @pytest.fixture(autouse=True)
 def _trace_anew(monkeypatch):
     """The cache's key does not know of what these tests patch."""
-    monkeypatch.setattr(torch_private, "may_cache_trace", lambda: False)
+    monkeypatch.setattr(compiling, "may_cache_trace", lambda: False)
 
 
 def kernel_calls(run, *args):

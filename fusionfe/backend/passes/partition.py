@@ -7,7 +7,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusionfe import torch_private
 from fusionfe.backend.passes import recomputation
 from fusionfe.backend.passes.channels_last import use_channels_last
 from fusionfe.backend.passes.logits import chunk_logits
@@ -25,6 +24,7 @@ from fusionfe.fx.placement import fusion_device_type, unusable
 from fusionfe.fx.rules import pooling
 from fusionfe.fx.seeds import draw_from_seed, is_uniform_draw
 from fusionfe.fx.traced import example, is_view, op_name, traced, unknown_symbols
+from fusionfe.torch_private import compiling
 
 aten = torch.ops.aten
 _MAX_POOLS = {
@@ -76,7 +76,7 @@ def partition(
 
     def is_fused(node: Node) -> bool:
         # The ops that the rewrites bring in have only a rule, and can neither run in eager nor be traced.
-        if torch_private.traces_backward_again() or unknown_symbols(
+        if compiling.traces_backward_again() or unknown_symbols(
             [traced(node), *map(traced, node.all_input_nodes)]
         ):
             return False
@@ -106,7 +106,7 @@ def partition(
         recomputation.let_norm_be_repeated(node)
     for node in fused(aten.index_select.default):
         recomputation.repeat_gather_in_backward(node, forward)
-    if by_batch := freedoms.by_batch and not torch_private.traces_backward_again():
+    if by_batch := freedoms.by_batch and not compiling.traces_backward_again():
         chunk_logits(graph)
     for gradient in dict.fromkeys(outputs(graph)[num_fwd_outputs:]):
         if gradient is not None and gradient.target in CASTS:
@@ -115,7 +115,7 @@ def partition(
     for first, second in itertools.pairwise(sorted(products)):
         _free_the_larger_operand_first(first, second)
     written = [source(node.all_input_nodes[0]) for node in writes(graph)]
-    written += [*torch_private.inputs_written_afterwards(graph), *buffers]
+    written += [*compiling.inputs_written_afterwards(graph), *buffers]
     with recomputation.as_we_fuse(graph):
         halves = Halves(joint, inputs, num_fwd_outputs, **options)
     recomputation.restore_norms(halves.forward.graph)
@@ -151,7 +151,7 @@ def _save_pool_offsets(node: Any) -> None:
 def _forward_nodes(graph: Graph, num_fwd_outputs: int) -> set[Node]:
     forward = set(outputs(graph)[:num_fwd_outputs])
     for node in reversed(graph.nodes):
-        is_write = node.target is aten.copy_.default and not torch_private.is_in_backward(node)
+        is_write = node.target is aten.copy_.default and not compiling.is_in_backward(node)
         if node in forward or is_write:
             forward.update([node, *node.all_input_nodes])
     return forward

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fusionfe import torch_private
 from fusionfe.backend.passes.rewrites import CASTS
 from fusionfe.fx.costs import count
 from fusionfe.fx.editing import Before, calls, picks, source, views_of
 from fusionfe.fx.rules import norms, rule_for
 from fusionfe.fx.traced import example, is_random, is_view, same, traced
+from fusionfe.torch_private import compiling
 
 aten = torch.ops.aten
 # For each norm: the op that repeats its last step, and the position of its weight, which the bias follows.
@@ -35,7 +35,7 @@ def as_we_fuse(graph: Graph) -> AbstractContextManager[None]:
             return False
         return all(user.target in ruled and not is_view(user.target) for user in node.users)
 
-    return torch_private.telling_partitioner(list(ruled), _CHEAP, _is_move, is_free)
+    return compiling.telling_partitioner(list(ruled), _CHEAP, _is_move, is_free)
 
 
 def _widens(node: Node) -> bool:
@@ -81,7 +81,7 @@ def _repeated(norm: Any, parts: list[Node], before: Node) -> Node:
 
 def let_norm_be_repeated(norm: Node) -> None:
     """Its result comes from a node that the partitioner may compute again."""
-    if (parts := _result_and_statistics(norm)) is not None and not torch_private.is_in_backward(norm):
+    if (parts := _result_and_statistics(norm)) is not None and not compiling.is_in_backward(norm):
         for part in parts:
             norm.append(part)
         parts[0].replace_all_uses_with(_repeated(norm, parts, parts[0]))

@@ -18,6 +18,7 @@ from fusionfe.fx.editing import Before
 from fusionfe.fx.report import source_line
 from fusionfe.fx.seeds import draw_from_seed, is_seed
 from fusionfe.fx.traced import is_random, op_name, traced
+from fusionfe.torch_private import compiling
 
 RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
@@ -46,7 +47,7 @@ def refuse_draws_in_subgraphs(joint: GraphModule) -> None:
     """torch derives `cond` and `while_loop` by running their bodies again, with other random values."""
     nodes = [node for node in joint.graph.nodes if torch_private.is_higher_order_op(node.target)]
     drawing = list(filter(_draws, nodes))
-    forward = [node for node in drawing if not torch_private.is_in_backward(node)]
+    forward = [node for node in drawing if not compiling.is_in_backward(node)]
     if forward and len(forward) < len(drawing):
         where = f" ({line})" if (line := source_line(forward[0])) else ""
         raise RuntimeError(

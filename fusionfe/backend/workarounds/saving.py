@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fusionfe import torch_private
 from fusionfe.backend.workarounds.pitfalls import Untraceable
 from fusionfe.fx.editing import Before, calls, outputs, source, writes
 from fusionfe.fx.traced import SYMBOLIC, is_view, traced
+from fusionfe.torch_private import compiling
 
 aten = torch.ops.aten
 _IS_BUFFER = "is_updated_by_backward"
@@ -18,7 +18,7 @@ def check_gradients_are_only_read(joint: Graph) -> None:
     """The partitioner drops such a write, and AOTAutograd may hand the backward a copy of the gradient."""
     for write in calls(joint, aten.copy_.default):
         dest = source(write.all_input_nodes[0], aten.copy_.default)
-        if dest.op == "placeholder" and torch_private.is_gradient(dest):
+        if dest.op == "placeholder" and compiling.is_gradient(dest):
             raise Untraceable("a backward's in-place update of the gradient that it is given")
 
 
@@ -30,15 +30,15 @@ def separate_backward_buffers(joint: Graph) -> dict[Node, Node]:
     """
     copies: list[Any] = list(calls(joint, aten.copy_.default))
     for write in copies:
-        if torch_private.is_in_backward(write):
+        if compiling.is_in_backward(write):
             write.replace_all_uses_with(write.args[0])
     buffers: dict[Node, Node] = {}
     in_backward: dict[Node, Node] = {}  # for each node that is a buffer as the forward leaves it
-    for write in filter(torch_private.is_in_backward, copies):
+    for write in filter(compiling.is_in_backward, copies):
         buffer = source(write.args[0], aten.copy_.default)
-        if buffer.op == "placeholder" and buffer not in buffers and not torch_private.is_gradient(buffer):
-            buffers[buffer] = torch_private.add_backward_input(joint, traced(buffer))
-            earlier = [x for x in copies if x.args[0] is buffer and not torch_private.is_in_backward(x)]
+        if buffer.op == "placeholder" and buffer not in buffers and not compiling.is_gradient(buffer):
+            buffers[buffer] = compiling.add_backward_input(joint, traced(buffer))
+            earlier = [x for x in copies if x.args[0] is buffer and not compiling.is_in_backward(x)]
             latest = (earlier[-1], earlier[-1].args[1]) if earlier else (buffer,)
             in_backward |= dict.fromkeys(latest, buffers[buffer])
             write.update_arg(0, buffers[buffer])
@@ -51,7 +51,7 @@ def separate_backward_buffers(joint: Graph) -> dict[Node, Node]:
             in_backward[node].meta.pop("recompute", None)
         return in_backward.get(node, node)
 
-    for node in list(filter(torch_private.is_in_backward, joint.nodes)) if buffers else ():
+    for node in list(filter(compiling.is_in_backward, joint.nodes)) if buffers else ():
         for operand in node.all_input_nodes if node.op == "call_function" else ():
             node.replace_input_with(operand, reached(operand))
     return buffers
@@ -71,7 +71,7 @@ class Halves:
     """
 
     def __init__(self, joint: GraphModule, inputs: Any, num_fwd_outputs: int, **options: Any) -> None:
-        self.forward, self.backward = torch_private.min_cut_partition(
+        self.forward, self.backward = compiling.min_cut_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
         )
         self._first_saved = num_fwd_outputs
@@ -112,8 +112,8 @@ class Halves:
         edit = Before(self.forward.graph.find_nodes(op="output")[0])
         alias = edit.node(aten.alias.default, (buffer,), traced(buffer))
         alias.meta[_IS_BUFFER] = True
-        if not torch_private.traces_backward_again():  # Compiled autograd would lose it.
-            torch_private.save_by_reference(alias)
+        if not compiling.traces_backward_again():  # Compiled autograd would lose it.
+            compiling.save_by_reference(alias)
         self.save(alias, given, is_last=True)
 
     def _return(self, results: list[Any]) -> None:

@@ -21,6 +21,7 @@ from fusionfe.backend.passes.logits.loop import Loop, plan_loop
 from fusionfe.fx import costs
 from fusionfe.fx.editing import Before, calls, reachable
 from fusionfe.fx.traced import is_random, is_static, tensors_in, traced
+from fusionfe.torch_private import compiling
 
 aten = torch.ops.aten
 # On an H100, chunks add 4% to the time of a layer of 8192 x 2048 x 128256. A fourth product is 30% more.
@@ -58,7 +59,7 @@ def _in_chunks(*operands: Any) -> Any:
 
 def _chunk(product: Node) -> None:
     graph = product.graph
-    gradients = filter(torch_private.is_gradient, graph.find_nodes(op="placeholder"))
+    gradients = filter(compiling.is_gradient, graph.find_nodes(op="placeholder"))
     backward = reachable(gradients, rows.readers)
     if product in backward or (touched := _touched(product, backward)) is None:
         return
@@ -81,7 +82,7 @@ def _chunk(product: Node) -> None:
         results = used_outside(first, first | second), used_outside(second - first, second)
         loops = [plan_loop(product, *part, None) for part in zip((first, second), results)]
         worth = _SAVING_WORTH_A_FOURTH_PRODUCT
-    least = _LEAST_SAVING if torch_private.has_memory_budget() else max(_LEAST_SAVING, worth)
+    least = _LEAST_SAVING if compiling.has_memory_budget() else max(_LEAST_SAVING, worth)
     found = [loop for loop in loops if loop and loop.saving >= least and _can_place(loop)]
     if len(found) == len(loops):
         for loop in reversed(found):
